@@ -1,0 +1,27 @@
+"""The model card that is written beside every checkpoint."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from multi_token.checkpoints.blueprint import Blueprint
+from multi_token.model import MultimodalLM
+
+
+def write_card(model: MultimodalLM, blueprint: Blueprint, facts: Mapping[str, Any], *, picture: str = "") -> str:
+    header: dict[str, Any] = {"library_name": "multi_token", "tags": ["multimodal"]}
+    if not Path(blueprint.base.name).is_dir():  # The hub refuses a card whose base is not a hub id.
+        header["base_model"] = blueprint.base.name
+    lines = ["---", yaml.safe_dump(header).strip(), "---", "", "# A multi_token model", ""]
+    lines += [f"Base model: `{blueprint.base.name}`.", ""]
+    lines += ["| Modality | Encoder | Projector | Placeholder | Data key | Transcript |", "|---" * 6 + "|"]
+    for modality in model.processor.modalities.values():
+        own = modality.settings
+        cells = [f"`{value}`" for value in (own.name, own.encoder, own.projector, own.placeholder, own.data_key)]
+        cells.append("on" if modality.transcribes else "off")
+        lines.append("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |")
+    lines += ["", "```sh", "multi-token serve --model_lora_path FOLDER_OR_HUB_ID", "```", "", "## How it was made", ""]
+    lines += ["```yaml", yaml.safe_dump(dict(facts), sort_keys=False, allow_unicode=True).strip(), "```"]
+    return "\n".join([*lines, *(["", f"![Loss by step]({picture})"] if picture else []), ""])

@@ -1,0 +1,75 @@
+"""multi_token.json, by which a checkpoint describes itself."""
+
+import hashlib
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal
+
+from pydantic import field_validator
+
+from multi_token.errors import InputError, MultiTokenError
+from multi_token.media.text import decode_text, parse_json
+from multi_token.settings import Settings
+
+FORMAT_VERSION = 1
+MANIFEST = "multi_token.json"
+PROJECTORS = "projectors.safetensors"
+CARD = "README.md"
+WEIGHTS_FOLDER = "lm"  # After full fine-tuning.
+
+
+class Base(Settings):
+    name: str  # A hub id or a folder. "." is the checkpoint's own folder, as after an export.
+    revision: str | None = None
+    signature: list[float] | None = None  # A few of its weights, to tell it from another model of the same shape.
+    config: dict[str, Any] | None = None  # Takes the place of its own configuration.
+
+
+class Manifest(Settings):
+    format_version: int = FORMAT_VERSION
+    base: Base
+    modalities: list[dict[str, Any]]
+    prompt_style: Literal["template", "original"] = "template"
+    base_projectors: list[str] = []  # Modalities whose projector is the base model's own, and so is not stored.
+    files: dict[str, str] = {}  # Path -> SHA-256.
+
+    @field_validator("files")
+    @classmethod
+    def _inside_the_folder(cls, files: dict[str, str]) -> dict[str, str]:
+        if any(PurePosixPath(name).is_absolute() or ".." in name or "\\" in name or ":" in name for name in files):
+            raise ValueError("every file must lie inside the checkpoint's folder")
+        return files
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        values = parse_json(decode_text(path.read_bytes()))
+    except InputError as error:
+        raise MultiTokenError(f"{path}: {error}.") from error
+    if not isinstance(values, dict):
+        raise MultiTokenError(f"{path} must hold a JSON object.")
+    return values
+
+
+def read_manifest(path: Path) -> Manifest:
+    values = read_json_object(path)
+    if values.get("format_version") != FORMAT_VERSION:
+        raise MultiTokenError(
+            f"{path} is in format {values.get('format_version')}, and this version reads format {FORMAT_VERSION}. "
+            "Upgrade multi_token."
+        )
+    return Manifest.parse(values, where=str(path))
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def verify_files(folder: Path, manifest: Manifest) -> None:
+    for name, expected in manifest.files.items():
+        if name == CARD:  # The card is the user's to edit.
+            continue
+        if not (folder / name).is_file():
+            raise MultiTokenError(f"The checkpoint {folder} lacks {name}, which {MANIFEST} lists. Copy it again, whole.")
+        if file_hash(folder / name) != expected:
+            raise MultiTokenError(f"{folder / name} does not match its hash in {MANIFEST}. Copy the checkpoint again.")

@@ -1,0 +1,1 @@
+"""Everything specific to checkpoints of sshh12/multi_token."""

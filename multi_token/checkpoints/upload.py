@@ -1,0 +1,35 @@
+"""Publishes a checkpoint on the model hub."""
+
+import logging
+from pathlib import Path
+
+from huggingface_hub import CommitOperationAdd, HfApi
+
+from multi_token.checkpoints.manifest import MANIFEST, read_manifest, verify_files
+from multi_token.errors import MultiTokenError, summary
+
+logger = logging.getLogger(__name__)
+
+
+def upload(folder: Path, repo: str, *, private: bool = False) -> list[str]:
+    """Sends the manifest and exactly the files that it lists, in one commit."""
+    if not (folder / MANIFEST).is_file():
+        raise MultiTokenError(
+            f"{folder} has no {MANIFEST}. Give a finished run's folder, or convert another format with `multi-token export`."
+        )
+    manifest = read_manifest(folder / MANIFEST)
+    verify_files(folder, manifest)
+    names = [MANIFEST, *manifest.files]
+    if missing := [name for name in names if not (folder / name).is_file()]:
+        raise MultiTokenError(f"{folder} lacks {missing[0]}, which {MANIFEST} lists. Nothing was uploaded.")
+    for part in (manifest.base.name, *(spec.get("encoder") for spec in manifest.modalities)):
+        if part and Path(part).is_absolute():
+            logger.warning("The checkpoint names the local folder %s. Others will have to give their own copy.", part)
+    try:
+        api = HfApi()
+        repo = api.create_repo(repo, private=private, exist_ok=True).repo_id
+        operations = [CommitOperationAdd(name, folder / name) for name in names]
+        api.create_commit(repo, operations, commit_message="Upload a multi_token checkpoint")
+    except Exception as error:
+        raise MultiTokenError(f"The upload to {repo} failed: {summary(error)} Is `hf auth login` done?") from error
+    return names

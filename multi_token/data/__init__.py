@@ -1,0 +1,1 @@
+"""Datasets: reading files, shaping rows and checking them."""

@@ -1,0 +1,63 @@
+"""CSV and TSV files as spreadsheets and people write them. Every cell stays the text that was typed."""
+
+import csv
+import io
+import itertools
+from collections.abc import Collection, Iterator
+
+from multi_token.errors import InputError
+from multi_token.media import limits
+
+_DELIMITERS = ",;\t|"
+_TITLE_LINES = 50
+csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_CHARACTERS))
+
+
+def column_key(name: str) -> str:
+    return "_".join(name.replace("\ufeff", "").replace("-", " ").lower().split())
+
+
+def _reader(text: str, delimiter: str, *, strict: bool) -> "csv._reader":
+    return csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=delimiter != "\t", strict=strict)
+
+
+def _find_header(text: str, known: Collection[str]) -> tuple[str, int]:
+    """The delimiter and the line number under which a row holds the most known column names."""
+    candidates = []
+    for number, line in enumerate(text.split("\n", _TITLE_LINES)[:_TITLE_LINES]):
+        for delimiter in _DELIMITERS:
+            cells = next(_reader(line[:100_000], delimiter, strict=False), [])
+            candidates.append((len({column_key(cell) for cell in cells} & set(known)), -number, len(cells), delimiter))
+    matches, number, _, delimiter = max(candidates, key=lambda candidate: candidate[:3])
+    if not matches:
+        raise InputError(
+            "no header row names a known column, such as file and answer. "
+            "Add one, or name the columns with --media_column and --answer_column"
+        )
+    return delimiter, -number
+
+
+def read_table(text: str, known: Collection[str]) -> Iterator[tuple[int, dict[str, str] | InputError]]:
+    """Each row with the line that it starts on. Lines above the header are a title."""
+    delimiter, skipped = _find_header(text, known)
+    reader = _reader(text.split("\n", skipped)[-1], delimiter, strict=True)
+    header: list[str] = []
+    while True:
+        line = skipped + reader.line_num + 1
+        try:
+            cells = [cell.strip() for cell in next(reader)]
+        except StopIteration:
+            return
+        except csv.Error as error:
+            raise InputError(f'line {line}: a quoted cell does not end properly ({error}). Write a " inside one as ""') from error
+        keys = [column_key(cell) for cell in cells]
+        if not header:
+            header = keys
+            if repeated := [key for key in header if key in known and header.count(key) > 1]:
+                raise InputError(f"line {line}: the column {repeated[0]} appears twice")
+        elif any(cells) and keys != header:  # Files that were joined repeat the header.
+            named = max(index for index, key in enumerate(header) if key) + 1
+            if any(cells[named:]):
+                yield line, InputError(f"It has {len(cells)} cells under {named} columns. Quote cells that hold {delimiter!r}.")
+            else:
+                yield line, dict(itertools.zip_longest(header[:named], cells[:named], fillvalue=""))

@@ -1,0 +1,1 @@
+"""Runs many completions at once on the same model code as training."""

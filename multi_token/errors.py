@@ -1,0 +1,43 @@
+"""Errors that a user can cure, and helpers to word them."""
+
+import difflib
+import importlib.util
+from collections.abc import Iterable
+
+
+class MultiTokenError(Exception):
+    """A problem with what the user supplied. The message is one line with the cause and the cure."""
+
+
+class InputError(MultiTokenError):
+    """One row, request or media item is at fault. Others can go on."""
+
+
+class TooLargeError(InputError):
+    """An input is past a stated limit."""
+
+
+class AccessError(InputError):
+    """An item names a file or address that may not be read."""
+
+
+def summary(error: BaseException) -> str:
+    """A library's error as one short line."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= 300 else text[:297] + "..."
+
+
+def quoted(value: object) -> str:
+    """A user's value, short enough for a message."""
+    text = repr(value)
+    return text if len(text) <= 200 else f"{text[:100]}...{text[-80:]}"
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(word[:100], list(known), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def require_package(module: str, *, needed_for: str, install: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise MultiTokenError(f"{needed_for} needs the {module} package. Install it with: pip install {install}")

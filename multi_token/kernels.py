@@ -1,0 +1,2 @@
+"""Placeholder."""
+def can_compact(bits): return False

@@ -1,0 +1,1 @@
+"""From a path, URL, bytes or array to an image, a waveform or frames."""

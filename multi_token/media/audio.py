@@ -1,0 +1,89 @@
+"""Decodes sound in any container, rate and channel count to one mono waveform."""
+
+import io
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import av
+import numpy as np
+import soundfile
+import soxr
+
+from multi_token.errors import InputError, summary
+from multi_token.media import limits
+from multi_token.media.container import open_container
+
+Block = tuple[np.ndarray, int]  # Mono samples and their rate.
+
+
+def decode_audio(content: Any, rate: int) -> np.ndarray:
+    """float32 samples at `rate`, from a file's bytes, {"array", "sampling_rate"} or an (array, rate) pair."""
+    if not isinstance(content, bytes):
+        return _join([_array_block(content)], rate)
+    # libsndfile takes an MP3's length from its header, which is a guess for variable bit rates.
+    if content[:4] in (b"RIFF", b"RF64", b"FORM", b"fLaC", b"OggS", b"NIST"):
+        try:
+            return _join(_soundfile_blocks(content), rate)
+        except soundfile.SoundFileError:
+            pass  # FFmpeg knows more of the codecs that these containers can hold.
+    try:
+        return _join(_ffmpeg_blocks(content), rate)
+    except (av.FFmpegError, ValueError, OSError) as error:
+        raise InputError(f"it is not audio in a supported format, or it is damaged: {summary(error)}") from error
+
+
+def _array_block(content: Any) -> Block:
+    if isinstance(content, dict):
+        content = (content["array"], content["sampling_rate"])
+    if not isinstance(content, tuple) or len(content) != 2 or not isinstance(content[1], int | np.integer):
+        raise InputError('audio must be a path, a URL, a data: URI, or {"array": ..., "sampling_rate": ...}')
+    try:
+        samples = np.asarray(content[0], dtype=np.float32)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InputError("the audio array must hold numbers, in rows of equal length") from error
+    if samples.ndim not in (1, 2) or samples.size == 0:
+        raise InputError(f"the audio array is empty or has the wrong shape {samples.shape}")
+    if isinstance(content[0], np.ndarray) and content[0].dtype in (np.int16, np.int32):
+        samples /= -np.iinfo(content[0].dtype).min
+    return (samples if samples.ndim == 1 else samples.mean(axis=int(np.argmin(samples.shape)))), int(content[1])
+
+
+def _soundfile_blocks(content: bytes) -> Iterator[Block]:
+    with soundfile.SoundFile(io.BytesIO(content)) as sound:
+        while len(block := sound.read(1 + (1 << 20) // sound.channels, dtype="float32", always_2d=True)):
+            yield block.mean(axis=1), sound.samplerate
+
+
+def _ffmpeg_blocks(content: bytes) -> Iterator[Block]:
+    with open_container(content) as container:
+        if not container.streams.audio:
+            raise InputError("the file has no audio track")
+        for frame in container.decode(container.streams.audio[0]):
+            for planar in av.AudioResampler(format="fltp").resample(frame):
+                planes = [np.frombuffer(plane, np.float32, planar.samples) for plane in planar.planes]
+                yield np.mean(planes, axis=0), planar.sample_rate
+
+
+def _join(blocks: Iterable[Block], rate: int) -> np.ndarray:
+    """Resamples block by block, so that the limit on seconds holds whatever a header claims."""
+    pieces, seconds = [], 0.0
+    for source_rate, run in itertools.groupby(blocks, key=lambda block: block[1]):
+        if source_rate not in limits.SAMPLE_RATES:
+            raise InputError(f"its sample rate, {source_rate} Hz, is not between 1,000 and 768,000")
+        stream, count = soxr.ResampleStream(source_rate, rate, 1), 0
+        for samples, _ in run:
+            count += len(samples)
+            limits.enforce(seconds + count / source_rate, limits.MAX_SECONDS, "seconds or more")
+            if not np.abs(samples).max(initial=0) < 1e10:
+                raise InputError("the audio holds samples that are not finite")
+            pieces.append(samples if source_rate == rate else stream.resample_chunk(samples))
+        seconds += count / source_rate
+        if source_rate != rate:
+            pieces.append(stream.resample_chunk(np.zeros(0, np.float32), last=True))
+    if seconds == 0:
+        raise InputError("the audio is empty")
+    waveform = np.concatenate(pieces)
+    length = max(1, math.ceil(seconds * rate - 1e-6))
+    return np.pad(waveform[:length], (0, max(0, length - len(waveform))))

@@ -1,0 +1,75 @@
+"""Decodes a picture to what a person sees: upright, RGB, transparency on white."""
+
+import io
+from typing import Any
+
+import numpy as np
+import pillow_heif
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+
+from multi_token.errors import InputError, TooLargeError, summary
+from multi_token.media import limits
+
+pillow_heif.register_heif_opener()
+if Image.MAX_IMAGE_PIXELS is not None:  # Pillow's own limit is below a 200-megapixel phone photo.
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, limits.MAX_PIXELS)
+
+# An explicit list, because Pillow hands some other formats to outside programs.
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "HEIF", "AVIF", "JPEG2000", "PPM", "ICO")
+
+
+def decode_image(content: Any, *, drop_alpha: bool = False) -> Image.Image:
+    """From a file's bytes, a Pillow image or an array. Of several pictures in a file, the primary one."""
+    try:
+        image = _open(content)
+        limits.enforce_picture(image.width, image.height, limits.MAX_PIXELS)
+        image = _to_eight_bits(ImageOps.exif_transpose(image))
+        if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+            image = _apply_profile(image, profile)
+        if image.has_transparency_data and not drop_alpha:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return image.convert("RGB")
+    except InputError:
+        raise
+    except Image.DecompressionBombError as error:
+        raise TooLargeError(f"it has more pixels than the limit of {limits.MAX_PIXELS:,}") from error
+    except UnidentifiedImageError as error:
+        raise InputError(f"it is not an image in a supported format ({', '.join(FORMATS)})") from error
+    except Exception as error:  # Pillow's decoders raise many types on damaged files.
+        raise InputError(f"the image is damaged: {summary(error)}") from error
+
+
+def _open(content: Any) -> Image.Image:
+    if isinstance(content, Image.Image):
+        return content
+    if isinstance(content, bytes):
+        return Image.open(io.BytesIO(content), formats=FORMATS)
+    if hasattr(content, "__array__"):
+        return Image.fromarray(np.asarray(content))
+    raise InputError(f"an image must be a path, a URL or a data: URI, not a {type(content).__name__}")
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Scales deep grey images, which Pillow would clip to white."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+    low, high = min(float(values.min()), 0.0), float(values.max())
+    if image.mode == "F":
+        top = max(high, 1.0)
+    elif high < 4096:  # A sensor of 8 to 12 bits in a 16-bit file would otherwise come out black.
+        top = 2 ** max(int(high).bit_length(), 8) - 1
+    else:
+        top = max(high, 65535)
+    grey = Image.fromarray(((values - low) * (255 / (top - low))).round().astype(np.uint8))
+    if isinstance(clear := image.info.get("transparency"), int):
+        grey.putalpha(Image.fromarray(np.where(values == clear, 0, 255).astype(np.uint8)))
+    return grey
+
+
+def _apply_profile(image: Image.Image, profile: bytes) -> Image.Image:
+    try:
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        return ImageCms.profileToProfile(image, source, ImageCms.createProfile("sRGB"), outputMode="RGB") or image
+    except (OSError, ImageCms.PyCMSError):
+        return image  # Viewers also fall back to the plain conversion when a profile is broken.

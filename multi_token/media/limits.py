@@ -1,0 +1,27 @@
+"""Limits on one item. Each is checked before the memory is spent, and sits above what a phone produces."""
+
+from multi_token.errors import TooLargeError
+
+MAX_BYTES = 2 * 1024**3
+MAX_PIXELS = 250_000_000
+MAX_ASPECT_RATIO = 200  # Encoders scale the short side up, which makes a thin strip enormous.
+MAX_FRAME_PIXELS = 40_000_000
+MAX_FRAMES = 500_000
+MAX_SECONDS = 2 * 60 * 60
+SAMPLE_RATES = range(1_000, 768_001)
+MAX_CHARACTERS = 10_000_000
+MAX_NUMBERS = 50_000_000
+MAX_URL_BYTES = 256 * 1024**2
+MAX_URL_SECONDS = 30.0
+MAX_REDIRECTS = 5
+
+
+def enforce(amount: float, limit: float, unit: str) -> None:
+    if amount > limit:
+        raise TooLargeError(f"it has {amount:,.0f} {unit}, and the limit is {limit:,.0f}")
+
+
+def enforce_picture(width: int, height: int, max_pixels: int) -> None:
+    enforce(width * height, max_pixels, "pixels")
+    if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
+        raise TooLargeError(f"it is {width} by {height} pixels, and the limit on that ratio is {MAX_ASPECT_RATIO}")

@@ -1,0 +1,146 @@
+"""Turns the many ways of naming an item into its content, under an access policy."""
+
+import base64
+import functools
+import hashlib
+import json
+import os
+import unicodedata
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, unquote_to_bytes, urlsplit
+
+import numpy as np
+from PIL import Image
+
+from multi_token.errors import AccessError, InputError, quoted, summary
+from multi_token.media import limits
+from multi_token.media.fetch import fetch
+
+
+@dataclass(frozen=True)
+class Access:
+    """What items may name. The default suits a user's own data; a server sets `trusted` to False."""
+
+    root: Path | None = None  # Relative paths start here. Untrusted paths must also end here.
+    trusted: bool = True
+    allowed_hosts: frozenset[str] = frozenset()
+
+    def read(self, item: Any) -> Any:
+        """The bytes of a file, URL or data URI. An item that is already in memory passes through."""
+        if isinstance(item, dict):
+            return self._read_record({key: value for key, value in item.items() if value is not None})
+        if isinstance(item, os.PathLike):
+            return self._read_file(os.fspath(item))
+        if isinstance(item, bytes | bytearray):
+            limits.enforce(len(item), limits.MAX_BYTES, "bytes")
+            return bytes(item)
+        if not isinstance(item, str):
+            return item
+        start = item[:8].lower()
+        if start.startswith("data:"):
+            return _read_data_uri(item)
+        if start.startswith(("http://", "https://")):
+            return fetch(item, allowed_hosts=None if self.trusted else self.allowed_hosts)
+        return self._read_file(unquote(urlsplit(item).path) if start.startswith("file:///") else item)
+
+    def _read_record(self, record: dict[str, Any]) -> Any:
+        if "dataset_args" in record:
+            if not self.trusted:
+                raise AccessError("dataset references are not accepted over HTTP. Send a data: URI")
+            return self.read(_referenced_audio(record))
+        if "array" in record:
+            return {"array": record["array"], "sampling_rate": record.get("sampling_rate")}
+        for key in ("bytes", "path", "url"):
+            if isinstance(record.get(key), str | bytes):
+                return self.read(record[key])
+        raise InputError('an item given as an object needs "path", "url", "bytes", or "array" with "sampling_rate"')
+
+    def _read_file(self, name: str) -> bytes:
+        try:
+            path = self._own_path(name) if self.trusted else self._confined_path(name)
+            if not path.is_file():
+                raise InputError(f"there is no such file ({path})" if self.trusted else "there is no such file")
+            limits.enforce(path.stat().st_size, limits.MAX_BYTES, "bytes")
+            return path.read_bytes()
+        except (OSError, ValueError, RuntimeError) as error:
+            raise InputError(f"the file cannot be read: {getattr(error, 'strerror', None) or 'bad path'}") from error
+
+    def _own_path(self, name: str) -> Path:
+        # Lists made on Windows have backslashes, and macOS stores accents decomposed.
+        portable = name.strip().replace("\\", "/")
+        spellings = (name, unicodedata.normalize("NFC", portable), unicodedata.normalize("NFD", portable))
+        paths = [Path(self.root or "", os.path.expanduser(spelling)) for spelling in spellings]
+        return next((path for path in paths if path.exists()), paths[0])
+
+    def _confined_path(self, name: str) -> Path:
+        if self.root is None:
+            raise AccessError("this server reads no local files. Send a data: URI, or start it with --media_root")
+        path = (self.root / name).resolve()
+        if not path.is_relative_to(self.root.resolve()):
+            raise AccessError("the path lies outside --media_root")
+        return path
+
+
+def _read_data_uri(uri: str) -> bytes:
+    header, comma, payload = uri.partition(",")
+    if not comma:
+        raise InputError("a data: URI needs a comma before its content")
+    limits.enforce(len(payload) * 3 // 4, limits.MAX_BYTES, "bytes")
+    try:
+        content = unquote_to_bytes(payload)
+        if not header.lower().endswith(";base64"):
+            return content
+        digits = b"".join(content.split()).rstrip(b"=")
+        return base64.b64decode(digits + b"=" * (-len(digits) % 4), altchars=b"-_", validate=True)
+    except ValueError as error:
+        raise InputError("the data: URI is not valid base64") from error
+
+
+@functools.lru_cache(maxsize=4)
+def _audio_dataset(arguments: str) -> Any:
+    import datasets
+
+    return datasets.load_dataset(**json.loads(arguments)).cast_column("audio", datasets.Audio(decode=False))
+
+
+def _referenced_audio(record: dict[str, Any]) -> Any:
+    arguments = record["dataset_args"]
+    try:
+        return _audio_dataset(arguments if isinstance(arguments, str) else json.dumps(arguments))[record["idx"]]["audio"]
+    except Exception as error:
+        raise InputError(f"the dataset reference cannot be read: {summary(error)}") from error
+
+
+def describe(item: Any) -> str:
+    """Names an item in an error message, without repeating its content."""
+    if isinstance(item, dict):
+        item = item.get("path") or item.get("url")
+    if isinstance(item, os.PathLike | str) and not str(item).startswith("data:"):
+        return f" ({quoted(str(item))})"
+    return ""
+
+
+def content_hash(content: Any) -> str:
+    """SHA-256 of everything that can change how content decodes: its type, shape, rate and values."""
+    if isinstance(content, bytes):
+        described, data = "bytes", content
+    elif isinstance(content, Image.Image):
+        layout = (content.mode, content.size, content.getpalette(None), content.getexif().get(0x0112))
+        described = repr((layout, content.info.get("transparency"), content.info.get("icc_profile")))
+        data = content.tobytes()
+    elif hasattr(content, "__array__"):
+        array = np.asarray(content)
+        described, data = f"array {array.dtype} {array.shape}", array.tobytes()
+    else:
+        described, data = "value", json.dumps(content, sort_keys=True, default=_hash_of_part).encode()
+    digest = hashlib.sha256(described.encode() + b"\0")
+    digest.update(data)
+    return digest.hexdigest()
+
+
+def _hash_of_part(part: Any) -> str:
+    if isinstance(part, bytes | Image.Image) or hasattr(part, "__array__"):
+        return content_hash(part)
+    raise InputError(f"a {type(part).__name__} is not a media item. Give a path, a URL, bytes or an array")

@@ -1,0 +1,1 @@
+"""Senses: each turns one kind of item into features with a frozen encoder."""

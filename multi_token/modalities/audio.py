@@ -1,0 +1,55 @@
+"""Speech and sound, through any audio encoder: wav2vec2, HuBERT, WavLM, AST and others."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AutoConfig, AutoFeatureExtractor, AutoModel
+
+from multi_token import hub
+from multi_token.modalities.base import EncoderModality, Modality, ModalitySettings, pool, pooled_rows
+from multi_token.modalities.clap import Clap
+from multi_token.modalities.whisper import Whisper
+
+
+class Audio(EncoderModality):
+    defaults = Whisper.defaults
+    media_type = "audio"
+
+    @classmethod
+    def variant(cls, values: Mapping[str, Any]) -> type[Modality]:
+        config = hub.load_part(AutoConfig, values["encoder"], values["revision"], what="an encoder's configuration")
+        special: dict[str, type[Modality]] = {"whisper": Whisper, "clap": Clap}
+        return special.get(config.model_type, cls)
+
+    def __init__(self, settings: ModalitySettings, device: torch.device) -> None:
+        super().__init__(settings, device)
+        self.extractor = self.load_part(AutoFeatureExtractor, f"the audio feature extractor that {settings.builder} needs")
+        self.sampling_rate = self.extractor.sampling_rate
+        self.encoder = self.load_encoder(AutoModel)
+        if self.encoder.config.is_encoder_decoder:
+            self.encoder = self.encoder.get_encoder()
+        # A spectrogram model with a fixed input of so many 10 ms frames would cut a longer chunk.
+        self.chunk_samples = getattr(self.extractor, "max_length", 3000) * self.sampling_rate // 100
+        self.feature_size = self.encode([np.zeros(self.sampling_rate // 2, np.float32)])[0].shape[1]
+
+    def _chunks(self, waveform: np.ndarray) -> list[np.ndarray]:
+        chunks = [waveform[start : start + self.chunk_samples] for start in range(0, len(waveform), self.chunk_samples)]
+        shortest = self.sampling_rate // 10  # The first convolutions need something to work on.
+        return [np.pad(chunk, (0, max(0, shortest - len(chunk)))) for chunk in chunks]
+
+    def count_rows(self, item: np.ndarray) -> int | None:
+        if not hasattr(self.encoder.config, "conv_stride"):
+            return None
+        lengths = torch.tensor([len(chunk) for chunk in self._chunks(item)])
+        return pooled_rows(int(self.encoder._get_feat_extract_output_lengths(lengths).sum()), self.settings)
+
+    def encode(self, items: list[np.ndarray]) -> list[Tensor]:
+        # One at a time: many of these encoders normalise over the padding too.
+        return [pool(torch.cat([self._encode(chunk) for chunk in self._chunks(item)]), self.settings) for item in items]
+
+    def _encode(self, chunk: np.ndarray) -> Tensor:
+        inputs = self.extractor(chunk, sampling_rate=self.sampling_rate, return_tensors="pt")
+        return self.run(self.encoder, **inputs)[0][0]

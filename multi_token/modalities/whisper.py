@@ -1,0 +1,99 @@
+"""Speech through Whisper's encoder, as transformers ships it."""
+
+import copy
+import math
+from collections import defaultdict
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoFeatureExtractor, AutoModel, AutoModelForSpeechSeq2Seq, AutoTokenizer
+
+from multi_token.errors import MultiTokenError
+from multi_token.hub import quiet_library
+from multi_token.modalities.base import EncoderModality, ModalitySettings, pool, pooled_rows
+
+_WINDOW_STEP = 64  # Encoder frames, or 1.28 s. Clips that round up to the same window share a batch.
+_FRAMES_A_BATCH = 12_000
+
+
+class WhisperSettings(ModalitySettings):
+    window: Literal["clip", "full"] = "clip"  # Run near the clip's own length, or padded to 30 s as Whisper was trained.
+    transcript: bool = False  # Put Whisper's own transcript, as text, after the acoustic tokens.
+    language: str | None = None  # Of the transcript. Default: detected for each clip.
+
+
+class Whisper(EncoderModality):
+    Settings = WhisperSettings
+    defaults = {"placeholder": "<speech>", "data_key": "speech_audios", "projector": "stack", "factor": 8}
+    media_type = "audio"
+
+    def __init__(self, settings: WhisperSettings, device: torch.device) -> None:
+        super().__init__(settings, device)
+        config = self.load_part(AutoConfig, "an encoder's configuration")
+        if config.model_type != "whisper":
+            raise MultiTokenError(f"{settings.encoder} is not a Whisper model. The speech builder takes any audio encoder.")
+        self.extractor = self.load_part(AutoFeatureExtractor, "Whisper's feature extractor")
+        self.sampling_rate, self.feature_size = self.extractor.sampling_rate, config.d_model
+        self.samples_per_frame = 2 * self.extractor.hop_length
+        self.transcribes = settings.transcript
+        if self.transcribes:
+            self.recogniser = self.load_encoder(AutoModelForSpeechSeq2Seq)
+            self.text_tokenizer = self.load_part(AutoTokenizer, "Whisper's tokenizer")
+            self.encoder = self.recogniser.get_encoder()
+        else:
+            self.refuse_settings("it applies only with transcript: true", language=None)
+            self.encoder = self.load_encoder(AutoModel, "encoder")
+        self.encode([np.zeros(1, np.float32)])
+
+    def count_rows(self, item: np.ndarray) -> int:
+        return pooled_rows(math.ceil(len(item) / self.samples_per_frame), self.settings)
+
+    def encode(self, items: list[np.ndarray]) -> list[Tensor]:
+        size, longest = self.extractor.n_samples, self.encoder.config.max_source_positions
+        by_window = defaultdict(list)
+        for index, item in enumerate(items):
+            for start in range(0, len(item), size):
+                chunk = item[start : start + size]
+                frames = math.ceil(len(chunk) / self.samples_per_frame)
+                window = longest if self.settings.window == "full" else min(frames + -frames % _WINDOW_STEP, longest)
+                by_window[window].append((index, start, frames, chunk))
+        pieces: list[dict[int, Tensor]] = [{} for _ in items]
+        for window, chunks in by_window.items():
+            step = _FRAMES_A_BATCH // window
+            for batch in (chunks[first : first + step] for first in range(0, len(chunks), step)):
+                mel = self.spectrogram([chunk for *_, chunk in batch], max_length=window * self.samples_per_frame)
+                states, _ = self.run(self._shortened(window), input_features=mel["input_features"])
+                for (index, start, frames, _), rows in zip(batch, states, strict=True):
+                    pieces[index][start] = rows[:frames]
+        return [pool(torch.cat([piece[start] for start in sorted(piece)]), self.settings) for piece in pieces]
+
+    def spectrogram(self, waveforms: list[np.ndarray], **options: Any) -> Any:
+        return self.extractor(waveforms, sampling_rate=self.sampling_rate, return_tensors="pt", **options)
+
+    def _shortened(self, frames: int) -> nn.Module:
+        """The stock encoder, which insists on a full window, with a shorter table of positions. Weights are shared."""
+        encoder = copy.copy(self.encoder)
+        encoder._modules = dict(encoder._modules)
+        encoder.embed_positions = nn.Embedding.from_pretrained(self.encoder.embed_positions.weight[:frames])
+        encoder.config = copy.copy(encoder.config)
+        encoder.config.max_source_positions = frames
+        return encoder
+
+    def transcribe(self, items: list[np.ndarray]) -> list[str]:
+        short = [item for item in items if len(item) <= self.extractor.n_samples]
+        texts = iter(self._recognise(short, {}) if short else [])
+        # Past 30 s Whisper moves its window by its own timestamps, so that no word is cut in two.
+        whole = {"truncation": False, "padding": "longest"}
+        return [
+            next(texts) if len(item) <= self.extractor.n_samples else self._recognise([item], whole)[0] for item in items
+        ]
+
+    def _recognise(self, waveforms: list[np.ndarray], padding: dict[str, Any]) -> list[str]:
+        inputs = self.spectrogram(waveforms, return_attention_mask=True, **padding).to(self.device)
+        multilingual = getattr(self.recogniser.generation_config, "is_multilingual", False)
+        options = {"task": "transcribe", "language": self.settings.language} if multilingual else {}
+        with quiet_library():
+            ids = self.recogniser.generate(**inputs, **options, return_timestamps=bool(padding))
+        return [text.strip() for text in self.text_tokenizer.batch_decode(ids, skip_special_tokens=True)]

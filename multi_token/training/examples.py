@@ -1,0 +1,111 @@
+"""Which rows a run sees, and in what order. Loader workers read and decode; the trainer does the rest."""
+
+import logging
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import Dataset, IterableDataset, Sampler
+
+from multi_token.conversation import Turn
+from multi_token.data.dataset import Conversations, Report
+from multi_token.errors import InputError, MultiTokenError
+
+logger = logging.getLogger(__name__)
+_BATCHES_A_GROUP = 50
+_SHUFFLE_BUFFER = 1_000
+
+
+@dataclass
+class Example:
+    turns: list[Turn]
+    teacher_turns: list[Turn] | None
+
+
+class CheckedRows(Dataset[Example]):
+    """The good rows of several datasets, one after another."""
+
+    def __init__(self, datasets: Sequence[Conversations], reports: Sequence[Report]) -> None:
+        self.places = [(data, index) for data, report in zip(datasets, reports, strict=True) for index in report.good]
+        self.sizes = [len(report.good) for report in reports]
+        self.lengths = [length for report in reports for length in report.lengths]
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, index: int) -> Example:
+        data, row = self.places[index]
+        return Example(*data.read(data[row]))
+
+
+class EpochSampler(Sampler[int]):
+    """The order depends only on the seed and the epoch, so a resumed run sees what an unbroken one would."""
+
+    def __init__(
+        self, rows: CheckedRows, weights: Sequence[float], *, seed: int, epoch: Callable[[], int], group_size: int | None
+    ) -> None:
+        self.rows, self.seed, self.epoch, self.group_size = rows, seed, epoch, group_size
+        self.counts = [max(1, round(size * weight)) for size, weight in zip(rows.sizes, weights, strict=True)]
+
+    def __len__(self) -> int:
+        return sum(self.counts)
+
+    def __iter__(self) -> Iterator[int]:
+        shuffler, order, start = random.Random(f"{self.seed} {self.epoch()}"), [], 0
+        for size, count in zip(self.rows.sizes, self.counts, strict=True):
+            own = range(start, start + size)
+            order += [*own] * (count // size) + shuffler.sample(own, count % size)
+            start += size
+        shuffler.shuffle(order)
+        if not self.group_size:
+            return iter(order)
+        size, whole, batches = self.group_size, len(order) - len(order) % self.group_size, []
+        for first in range(0, whole, size * _BATCHES_A_GROUP):
+            group = sorted(order[first : min(first + size * _BATCHES_A_GROUP, whole)], key=self.rows.lengths.__getitem__)
+            batches += [group[index : index + size] for index in range(0, len(group), size)]
+        shuffler.shuffle(batches)
+        return iter([index for batch in batches for index in batch] + order[whole:])
+
+
+class StreamedRows(IterableDataset[Example]):
+    """Draws from the datasets by weight, without end. Rows are checked as they come."""
+
+    def __init__(self, datasets: Sequence[Conversations], weights: Sequence[float], *, seed: int, max_bad_rows: float) -> None:
+        self.datasets, self.weights, self.seed, self.max_bad_rows = datasets, weights, seed, max_bad_rows
+
+    def __iter__(self) -> Iterator[Example]:
+        chooser = random.Random(self.seed)
+        streams = [self._good_rows(data, random.Random(f"{self.seed} {n}")) for n, data in enumerate(self.datasets)]
+        while True:
+            yield next(chooser.choices(streams, self.weights)[0])
+
+    def _good_rows(self, data: Conversations, shuffler: random.Random) -> Iterator[Example]:
+        while True:
+            seen = bad = 0
+            for placed in _shuffled(data.records(), shuffler):
+                seen += 1
+                try:
+                    example = Example(*data.read(placed))
+                    data.prompt(placed, example.turns)
+                except InputError as error:
+                    bad += 1
+                    # A fraction says little about the first few rows.
+                    allowed = self.max_bad_rows if self.max_bad_rows >= 1 else self.max_bad_rows * max(seen, 1_000)
+                    if bad > allowed:
+                        raise MultiTokenError(f"{bad} of {seen} rows were bad, which is past --max_bad_rows. {error}") from error
+                    logger.warning("Skipping bad row %d of %d read: %s", bad, seen, error)
+                    continue
+                yield example
+            if seen == bad:
+                raise MultiTokenError(f"{data.source.name} has no usable rows.")
+
+
+def _shuffled(records: Iterator[Any], shuffler: random.Random) -> Iterator[Any]:
+    buffer: list[Any] = []
+    for record in records:
+        buffer.append(record)
+        if len(buffer) > _SHUFFLE_BUFFER:
+            yield buffer.pop(shuffler.randrange(len(buffer)))
+    shuffler.shuffle(buffer)
+    yield from buffer

@@ -1,0 +1,82 @@
+"""Keeps encoded features on disk, so that each item is encoded once across epochs, runs and ranks."""
+
+import contextlib
+import logging
+import os
+import shutil
+import time
+import uuid
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+logger = logging.getLogger(__name__)
+_KEEP_FREE_BYTES = 2 * 1024**3  # For checkpoints.
+
+
+def default_cache_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "multi_token", "features")
+
+
+class FeatureCache:
+    """One memory-mapped file an item, which appears by a rename, so that a kill leaves no half of one.
+
+    When it is full, the files that were used longest ago go, but never those that this run has used: an epoch visits
+    every item in turn, so that would only ever replace a file just before it is needed.
+    """
+
+    def __init__(self, folder: Path, max_bytes: int, *, writers: int = 1) -> None:
+        self.folder, self.max_bytes, self.writers = folder, max_bytes, writers
+        self.started = time.time() - 0.02  # File times are coarser than the clock.
+        self._allowance = 0  # Bytes that may be written before the folder is measured again.
+        self._full = False
+
+    def _path(self, key: str) -> Path:
+        return self.folder / key[:2] / f"{key}.features"
+
+    def get(self, key: str) -> tuple[Tensor, str | None] | None:
+        try:
+            with safe_open(self._path(key), "pt") as file:
+                found = file.get_tensor("features"), (file.metadata() or {}).get("transcript")
+        except (OSError, SafetensorError):
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(self._path(key))
+        return found
+
+    def put(self, key: str, features: Tensor, transcript: str | None) -> None:
+        if self._full:
+            return
+        content = save({"features": features}, None if transcript is None else {"transcript": transcript})
+        partial = self._path(key).with_name(f"{uuid.uuid4().hex}.features-partial")
+        try:
+            partial.parent.mkdir(parents=True, exist_ok=True)
+            if len(content) > self._allowance:
+                self._make_room(len(content))
+            partial.write_bytes(content)
+            partial.replace(self._path(key))
+            self._allowance -= len(content)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+            self._full = True
+            logger.warning("The feature cache in %s takes no more (%s). The rest is encoded each time.", self.folder, error)
+
+    def _make_room(self, needed: int) -> None:
+        files = []
+        for path in self.folder.glob("??/*.features*"):
+            with contextlib.suppress(OSError):  # Another run may have removed it.
+                status = path.stat()
+                files.append((status.st_mtime, status.st_size, path))
+        room = self.max_bytes - sum(size for _, size, _ in files)
+        for used, size, path in sorted(files):
+            if room >= max(needed * self.writers, self.max_bytes // 10) or used >= self.started:
+                break
+            path.unlink(missing_ok=True)
+            room += size
+        room = min(room, self.max_bytes // 10 + needed * self.writers, shutil.disk_usage(self.folder).free - _KEEP_FREE_BYTES)
+        self._allowance = room // self.writers
+        if self._allowance < needed:
+            raise OSError("it has reached --feature_cache_gb, or the disk is nearly full")
