@@ -1,2 +1,169 @@
-"""Placeholder."""
-def can_compact(bits): return False
+"""Faster and smaller linear layers for a CPU, from PyTorch's own kernels. They are swapped into a stock model."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+# Layers that read the same input, and so can be one product.
+_SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+_ROTATED_BLOCK = 64
+
+
+class Float32Product:
+    """oneDNN, with the weights laid out once in the order that it reads them."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self.packed, self.bias = torch.ops.mkldnn._reorder_linear_weight(weight, 8), bias
+        self.linear = torch.ops.mkldnn._linear_pointwise.default
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return self.linear(inputs, self.packed, self.bias, "none", [], "")
+
+
+class Float16Product:
+    """FBGEMM: weights in 16 bits, arithmetic in 32."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self.packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return torch.ops.quantized.linear_dynamic_fp16(inputs, self.packed)
+
+
+@functools.cache
+def _hadamard(size: int) -> Tensor:
+    if size == 1:
+        return torch.ones(1, 1)
+    return torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), _hadamard(size // 2)) / 2**0.5
+
+
+class Int8Product:
+    """FBGEMM: weights and activations in 8 bits.
+
+    Language models have a few huge activations, which would take the whole range. A rotation spreads them over their
+    block, and is undone in the weights. Each token has its own scale, so its result does not depend on its batch.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self.block = min(_ROTATED_BLOCK, weight.shape[1] & -weight.shape[1])
+        self.rotation, self.bias = _hadamard(self.block), bias
+        weight = self._rotate(weight)
+        scales = weight.abs().amax(1).clamp(min=1e-12).double() / 127
+        with warnings.catch_warnings(action="ignore"):
+            quantized = torch.quantize_per_channel(weight, scales, torch.zeros_like(scales).long(), 0, torch.qint8)
+        self.packed = torch.ops.quantized.linear_prepack(quantized, None)
+        self.linear = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default
+
+    def _rotate(self, rows: Tensor) -> Tensor:
+        return torch.mm(rows.reshape(-1, self.block), self.rotation).view_as(rows)
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        inputs = self._rotate(inputs)
+        peaks = inputs.abs().amax(-1, keepdim=True).add_(1e-12)
+        # Seven bits of the eight, since AVX2 sums pairs of products in 16.
+        outputs = self.linear(inputs.div_(peaks), 1 / 63, 64, self.packed).mul_(peaks)
+        return outputs if self.bias is None else outputs.add_(self.bias)
+
+
+class _SharedProduct:
+    """Computes several layers' outputs when the first is called, and hands the others theirs."""
+
+    def __init__(self, product: Any, sizes: list[int]) -> None:
+        self.product, self.sizes = product, sizes
+        self.last: tuple[Tensor, tuple[Tensor, ...]] | None = None
+
+    def part(self, index: int, inputs: Tensor) -> Tensor:
+        last = self.last  # Read once, as another thread may replace it.
+        if index == 0 or last is None or last[0] is not inputs:
+            last = inputs, self.product(inputs).split_with_sizes(self.sizes, -1)
+        self.last = None if index == len(self.sizes) - 1 else last
+        return last[1][index]
+
+
+class Kernel(nn.Module):
+    """Stands where a stock layer stood. It has no hooks, and so skips the cost of looking for them."""
+
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return self.function(inputs)
+
+
+def _swap_linears(lm: nn.Module, product: type) -> list[tuple[nn.Module, str, nn.Module]]:
+    swapped = []
+    for parent in list(lm.modules()):
+        linears = {name: child for name, child in parent.named_children() if type(child) is nn.Linear}
+        groups = [
+            names
+            for names in _SIBLINGS
+            if linears.keys() >= set(names)
+            and len({(linears[n].in_features, linears[n].bias is None) for n in names}) == 1
+        ]
+        for names in [*groups, *((name,) for name in linears if not any(name in group for group in groups))]:
+            layers = [linears[name] for name in names]
+            weight = torch.cat([layer.weight.detach().float() for layer in layers])
+            bias = None if layers[0].bias is None else torch.cat([layer.bias.detach().float() for layer in layers])
+            made = product(weight, bias)
+            shared = _SharedProduct(made, [layer.out_features for layer in layers])
+            for index, (name, layer) in enumerate(zip(names, layers, strict=True)):
+                setattr(parent, name, Kernel(functools.partial(shared.part, index) if len(names) > 1 else made))
+                if product is Float32Product:
+                    swapped.append((parent, name, layer))
+    return swapped
+
+
+def _swap_norms(lm: nn.Module) -> list[tuple[nn.Module, str, nn.Module]]:
+    """Replaces each norm that proves to be a plain RMS norm, and is written as seven Python operations, with one."""
+    swapped = []
+    for parent in list(lm.modules()):
+        for name, norm in list(parent.named_children()):
+            weight, epsilon = getattr(norm, "weight", None), getattr(norm, "variance_epsilon", None)
+            if type(norm).__name__.endswith("RMSNorm") and weight is not None and epsilon is not None:
+                fused = functools.partial(
+                    functional.rms_norm, normalized_shape=weight.shape, weight=weight, eps=epsilon
+                )
+                probe = torch.linspace(-1, 2, len(weight))[None, None]
+                if torch.allclose(norm(probe), fused(probe), atol=1e-6):
+                    setattr(parent, name, Kernel(fused))
+                    swapped.append((parent, name, norm))
+    return swapped
+
+
+def can_compact(bits: int) -> bool:
+    return bits in (8, 16) and "fbgemm" in torch.backends.quantized.supported_engines
+
+
+@torch.no_grad()
+def compact(lm: nn.Module, bits: int) -> None:
+    """Keeps the linear layers' weights in 16 or 8 bits, and all else in 32. One layer at a time is widened."""
+    engine, torch.backends.quantized.engine = torch.backends.quantized.engine, "fbgemm"
+    try:
+        _swap_linears(lm, Int8Product if bits == 8 else Float16Product)
+    finally:
+        torch.backends.quantized.engine = engine
+    lm.float()
+
+
+@torch.no_grad()
+def accelerate(lm: nn.Module, *, pack_weights: bool) -> Callable[[], None]:
+    """Speeds up a float32 model on a CPU. Returns the way back, which keeps the stock weights alive."""
+    swapped = _swap_norms(lm)
+    if pack_weights and torch.backends.mkldnn.is_available():
+        swapped += _swap_linears(lm, Float32Product)
+
+    def undo() -> None:
+        for parent, name, layer in swapped:
+            setattr(parent, name, layer)
+
+    return undo
+
+
+def is_compact(lm: nn.Module) -> bool:
+    return any(isinstance(module, Kernel) for module in lm.modules())

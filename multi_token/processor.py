@@ -4,7 +4,8 @@ import hashlib
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Protocol
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -32,6 +33,7 @@ class Processor:
         self.prompter, self.modalities = prompter, modalities
         self.context, self.vocabulary = context, vocabulary
         self.store: FeatureStore | None = None
+        self.decoding: AbstractContextManager[Any] = nullcontext()  # Held while an item is decoded.
         self._fingerprints = {name: modality.fingerprint() for name, modality in modalities.items()}
 
     def prepare(self, turns: list[Turn], access: Access) -> Prompt:
@@ -45,15 +47,20 @@ class Processor:
             modality = self.modalities[item.modality]
             try:
                 content = modality.read(item.given, access)
-                item.key = hashlib.sha256((self._fingerprints[item.modality] + content_hash(content)).encode()).hexdigest()
+                item.key = hashlib.sha256(
+                    (self._fingerprints[item.modality] + content_hash(content)).encode()
+                ).hexdigest()
                 if not self._recall(item):
-                    item.decoded = modality.decode(content)
+                    with self.decoding:
+                        item.decoded = modality.decode(content)
                     item.rows = modality.count_rows(item.decoded)
                 positions += modality.settings.token_count(item.rows) if item.rows else 0
             except Exception as error:
                 raise _blaming(item, error) from error
             if positions > self.context:  # Before more is decoded, or anything encoded.
-                raise InputError(f"The media alone take {positions} tokens or more, and the context holds {self.context}.")
+                raise InputError(
+                    f"The media alone take {positions} tokens or more, and the context holds {self.context}."
+                )
 
     def build(self, turns: list[Turn]) -> Prompt:
         self.encode(item for item in items_of(turns) if item.rows is None or self.modalities[item.modality].transcribes)
@@ -88,7 +95,11 @@ class Processor:
         decoded = [group[0].decoded for group in groups]
         try:
             # Some encoders draw random numbers even when frozen, and a cache hit must not change a run.
-            with torch.no_grad(), torch.random.fork_rng(devices=[]), torch.autocast(modality.device.type, enabled=False):
+            with (
+                torch.no_grad(),
+                torch.random.fork_rng(devices=[]),
+                torch.autocast(modality.device.type, enabled=False),
+            ):
                 encoded = modality.encode(decoded)
                 transcripts = modality.transcribe(decoded) if modality.transcribes else [None] * len(decoded)
         except Exception as error:
@@ -118,4 +129,6 @@ def _blaming(item: Item, error: Exception) -> InputError:
     if isinstance(error, InputError):
         return type(error)(f"{place}: {error}.")
     logger.debug("The modality %s raised.", item.modality, exc_info=error)
-    return InputError(f"{place}: the modality {item.modality} failed on it with {type(error).__name__}: {summary(error)}.")
+    return InputError(
+        f"{place}: the modality {item.modality} failed on it with {type(error).__name__}: {summary(error)}."
+    )

@@ -79,7 +79,9 @@ class Projector(nn.Module):
                 return nn.Sequential(nn.Linear(inputs, width, bias))
             return nn.Sequential(nn.Linear(inputs, hidden, bias), nn.GELU(), nn.Linear(hidden, width, bias))
 
-        self.mlps = nn.ModuleList(mlp() for _ in range(settings.token_count(1) if settings.projector == "expand" else 1))
+        self.mlps = nn.ModuleList(
+            mlp() for _ in range(settings.token_count(1) if settings.projector == "expand" else 1)
+        )
         self.scale = nn.Parameter(torch.full((width,), embedding_scale)) if settings.scale_tokens else None
 
     def forward(self, items: list[Tensor]) -> list[Tensor]:

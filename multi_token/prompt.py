@@ -107,7 +107,7 @@ class Prompter:
             if token in self._modality_of:
                 self.append_item(prompt, waiting[self._modality_of[token]].pop(0))
             else:
-                answering = prompt.ids and any(start < last and end > first for first, last in answers)
+                answering = bool(prompt.ids) and any(start < last and end > first for first, last in answers)
                 prompt.ids.append(token)
                 prompt.labels.append(token if answering else IGNORE)
         return prompt

@@ -10,7 +10,6 @@ from multi_token.checkpoints.manifest import Base
 from multi_token.errors import MultiTokenError
 
 
-
 @dataclass
 class Blueprint:
     base: Base

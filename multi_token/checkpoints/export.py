@@ -22,7 +22,9 @@ def export(settings: LoadSettings, output_dir: Path) -> float:
     """Returns the largest change in a logit that merging caused."""
     bits, cpu = settings.load_bits or 32, torch.device("cpu")
     if bits < 16:
-        raise MultiTokenError("Merging into quantised weights loses what was learned. Export with --load_bits 32 or 16.")
+        raise MultiTokenError(
+            "Merging into quantised weights loses what was learned. Export with --load_bits 32 or 16."
+        )
     if output_dir.exists() and (output_dir.is_file() or any(output_dir.iterdir())):
         raise MultiTokenError(f"{output_dir} is not an empty folder. Choose another --output_dir.")
     blueprint = open_with_overrides(settings)

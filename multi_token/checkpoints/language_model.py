@@ -65,7 +65,7 @@ def _loader(config: Any) -> Any:
 
 
 def load_lm(
-    blueprint: Blueprint, config: Any, device: torch.device, dtype: torch.dtype, quantize_bits: int | None
+    blueprint: Blueprint, config: Any, device: torch.device, dtype: torch.dtype | str, quantize_bits: int | None
 ) -> tuple[Any, dict[str, Tensor]]:
     """The LM, and the base model's own projector if it has one."""
     options: dict[str, Any] = {"config": config, "dtype": dtype, "device_map": {"": device}}
@@ -90,7 +90,11 @@ def _compare_with_trained_base(blueprint: Blueprint, lm: Any) -> None:
     signature = table[len(table) // 2, :16].detach().float().cpu()
     recorded = blueprint.base.signature
     if recorded is None and blueprint.replaced_base:
-        logger.warning("This checkpoint was trained on %s. Its answers hold only if %s is a copy of it.", blueprint.replaced_base, blueprint.base.name)
+        logger.warning(
+            "This checkpoint was trained on %s. Its answers hold only if %s is a copy of it.",
+            blueprint.replaced_base,
+            blueprint.base.name,
+        )
     elif recorded and not (
         len(recorded) == len(signature) and torch.allclose(signature, torch.tensor(recorded), rtol=0.01, atol=1e-6)
     ):

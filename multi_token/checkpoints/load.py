@@ -85,7 +85,11 @@ def load_processor(blueprint: Blueprint, device: torch.device) -> Processor:
     stops = read_json_object(generation_file).get("eos_token_id") if generation_file else None
     stop_ids = stops if isinstance(stops, list) else [stops]
     if blueprint.prompt_style == "original":
-        pieces = None if hub.find_file(source, "tokenizer.json", revision) else hub.find_file(source, "tokenizer.model", revision)
+        pieces = (
+            None
+            if hub.find_file(source, "tokenizer.json", revision)
+            else hub.find_file(source, "tokenizer.model", revision)
+        )
         prompter: Prompter = OriginalPrompter(tokenizer, settings, stop_ids, pieces)
     else:
         prompter = Prompter(tokenizer, settings, stop_ids)
@@ -94,12 +98,18 @@ def load_processor(blueprint: Blueprint, device: torch.device) -> Processor:
 
 
 def _load_tokenizer(blueprint: Blueprint) -> Any:
-    source, revision = (str(blueprint.tokenizer_folder), None) if blueprint.tokenizer_folder else (blueprint.base.name, blueprint.base.revision)
+    source, revision = (
+        (str(blueprint.tokenizer_folder), None)
+        if blueprint.tokenizer_folder
+        else (blueprint.base.name, blueprint.base.revision)
+    )
     if not any(hub.find_file(source, file, revision) for file in _TOKENIZER_FILES):
         raise MultiTokenError(f"{source} has no tokenizer. Add its tokenizer.json, or its tokenizer.model.")
     tokenizer = hub.load_part(AutoTokenizer, source, revision, what="a tokenizer")
     if not hasattr(tokenizer, "backend_tokenizer"):
-        raise MultiTokenError(f"The tokenizer of {source} is not built on the tokenizers library. Add a tokenizer.json.")
+        raise MultiTokenError(
+            f"The tokenizer of {source} is not built on the tokenizers library. Add a tokenizer.json."
+        )
     tokenizer.chat_template = blueprint.chat_template or tokenizer.chat_template
     if not tokenizer.chat_template:
         raise MultiTokenError(
@@ -112,7 +122,7 @@ def assemble(
     blueprint: Blueprint,
     processor: Processor,
     device: torch.device,
-    dtype: torch.dtype,
+    dtype: torch.dtype | str,
     *,
     quantize_bits: int | None = None,
     train_adapter: bool = False,
@@ -127,7 +137,9 @@ def assemble(
     for name, modality in processor.modalities.items():
         projectors[name] = Projector(modality.settings, modality.feature_size, sample.shape[1], scale).to(device)
         if name not in blueprint.untrained:
-            load_projector(projectors[name], name, base_weights if name in blueprint.base_projectors else blueprint.projectors)
+            load_projector(
+                projectors[name], name, base_weights if name in blueprint.base_projectors else blueprint.projectors
+            )
     if stray := [key for key in blueprint.projectors if key.split(".")[0] not in projectors]:
         raise MultiTokenError(f"The checkpoint holds the projector weight {stray[0]}, but no such modality.")
     if blueprint.adapter_folder:

@@ -70,6 +70,8 @@ def verify_files(folder: Path, manifest: Manifest) -> None:
         if name == CARD:  # The card is the user's to edit.
             continue
         if not (folder / name).is_file():
-            raise MultiTokenError(f"The checkpoint {folder} lacks {name}, which {MANIFEST} lists. Copy it again, whole.")
+            raise MultiTokenError(
+                f"The checkpoint {folder} lacks {name}, which {MANIFEST} lists. Copy it again, whole."
+            )
         if file_hash(folder / name) != expected:
             raise MultiTokenError(f"{folder / name} does not match its hash in {MANIFEST}. Copy the checkpoint again.")

@@ -24,7 +24,13 @@ from multi_token.errors import MultiTokenError, suggestion, summary
 
 def open_checkpoint(name: str, *, projectors_only: bool = False) -> Blueprint:
     zoo = read_zoo()
-    source = str(Path(name).expanduser()) if Path(name).expanduser().exists() else zoo[name].location if name in zoo else name
+    source = (
+        str(Path(name).expanduser())
+        if Path(name).expanduser().exists()
+        else zoo[name].location
+        if name in zoo
+        else name
+    )
     local = Path(source).is_dir()
     if not local and (source.count("/") != 1 or source.startswith((".", "/")) or Path(source).exists()):
         raise MultiTokenError(

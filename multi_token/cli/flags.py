@@ -16,7 +16,14 @@ class Parser(argparse.ArgumentParser):
     """Gives only the flags that were typed, so that they can override a recipe."""
 
     def __init__(self, command: str, description: str, *settings: type[Settings], epilog: str | None = None) -> None:
-        super().__init__(f"multi-token {command}", "%(prog)s [FLAGS]", description, epilog, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+        super().__init__(
+            f"multi-token {command}",
+            "%(prog)s [FLAGS]",
+            description,
+            epilog,
+            allow_abbrev=False,
+            argument_default=argparse.SUPPRESS,
+        )
         self.add_argument("--plugin", nargs="+", metavar="FILE.py", help="A file or module that registers modalities.")
         for group in settings:
             self._add_fields(group)
@@ -40,7 +47,9 @@ class Parser(argparse.ArgumentParser):
 
     def read(self, arguments: Sequence[str], *, foreign_flags: bool = False) -> dict[str, Any]:
         """With `foreign_flags`, unknown flags are returned too, for the caller to check."""
-        spelled = [re.sub(r"^--([\w-]+)(?==|$)", lambda flag: "--" + flag[1].replace("-", "_"), word) for word in arguments]
+        spelled = [
+            re.sub(r"^--([\w-]+)(?==|$)", lambda flag: "--" + flag[1].replace("-", "_"), word) for word in arguments
+        ]
         if not foreign_flags:
             for flag in (word.partition("=")[0] for word in spelled if re.match(r"--\w+(=|$)", word)):
                 if flag not in self._option_string_actions:

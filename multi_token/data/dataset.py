@@ -106,6 +106,10 @@ class Conversations:
         except InputError as error:
             raise self._placed_error(placed, error) from error
 
+    def parse(self, placed: Placed) -> list[Turn]:
+        """A row with its media not yet read."""
+        return parse_conversation(self._row(placed[1]), self.processor.modalities)
+
     def prompt(self, placed: Placed, turns: list[Turn]) -> Prompt:
         try:
             prompt = self.processor.build(turns)
@@ -153,7 +157,9 @@ class Conversations:
         spoken = [item for item in items_of(turns) if self.processor.modalities[item.modality].media_type == "audio"]
         texts = given if isinstance(given, list) else [] if given is None else [given]
         if len(texts) != len(spoken):
-            raise InputError(f"Distillation needs one text under transcripts for each clip: {len(spoken)}, not {len(texts)}.")
+            raise InputError(
+                f"Distillation needs one text under transcripts for each clip: {len(spoken)}, not {len(texts)}."
+            )
         written = {id(item): str(text) for item, text in zip(spoken, texts, strict=True)}
         return [Turn(turn.role, [written.get(id(part), part) for part in turn.parts]) for turn in turns]
 
@@ -163,9 +169,9 @@ class Conversations:
             if not isinstance(modality, Vector) or modality.feature_size:
                 continue
             sizes: Counter[int] = Counter()
-            for _, record in self.records():
+            for placed in self.records():
                 try:
-                    items = items_of(parse_conversation(self._row(record), self.processor.modalities))
+                    items = items_of(self.parse(placed))
                     own = [modality.read(item.given, self.access) for item in items if item.modality == name]
                     sizes.update(modality.decode(content).shape[1] for content in own)
                 except InputError:

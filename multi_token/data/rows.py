@@ -49,10 +49,14 @@ class RowShaper:
             if column is not None:
                 value = _unpacked(cells.pop(column), modality)
                 is_file = column in _FILES and modality.media_type == "text"
-                row[modality.settings.data_key] = [{"path": item} if is_file else item for item in as_items(value, modality)]
+                row[modality.settings.data_key] = [
+                    {"path": item} if is_file else item for item in as_items(value, modality)
+                ]
         if foreign := [key for key in (*_OUR_KEYS, "image", "audio", "video") if cells.get(key)]:
             keys = ", ".join(modality.settings.data_key for modality in self.modalities.values())
-            raise InputError(f"It has media under {foreign[0]}, which no modality of this model takes. They take: {keys}.")
+            raise InputError(
+                f"It has media under {foreign[0]}, which no modality of this model takes. They take: {keys}."
+            )
         row["messages"] = self._plain(cells, row) if conversation is None else _messages(cells, conversation)
         return row
 
@@ -123,7 +127,11 @@ def _named(cells: Mapping[str, Any], name: str) -> str:
 
 def _unpacked(value: Any, modality: Modality) -> Any:
     """A cell may hold a JSON list."""
-    if isinstance(value, str) and modality.media_type != "text" and re.match(r'\[\s*["\[\]\d.-].*\]$|\[\]$', value, re.S):
+    if (
+        isinstance(value, str)
+        and modality.media_type != "text"
+        and re.match(r'\[\s*["\[\]\d.-].*\]$|\[\]$', value, re.S)
+    ):
         return parse_json(value)
     return value
 
@@ -140,5 +148,10 @@ def _messages(cells: Mapping[str, Any], column: str) -> list[Any]:
         raise InputError(f"{column} must be a list of objects, each with a role and a content.")
     messages = [{"role": "system", "content": cells["system"]}] if "system" in cells else []
     for turn in map(_by_key, turns):
-        messages.append({"role": turn.get("role", turn.get("from")), "content": _as_text(turn.get("content", turn.get("value", "")))})
+        messages.append(
+            {
+                "role": turn.get("role", turn.get("from")),
+                "content": _as_text(turn.get("content", turn.get("value", ""))),
+            }
+        )
     return messages

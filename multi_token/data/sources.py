@@ -147,9 +147,15 @@ def _folder_records(folder: Path, splits: Splits) -> Sequence[Placed]:
         hint = f"Give a file in it, such as {folder / min(tables)}" if tables else "It needs one folder for each answer"
         raise InputError(f"it is neither a saved dataset nor a folder of class folders. {hint}")
     if loose := [path.name for path in classes[0].parent.iterdir() if path.is_file() and wanted(path)]:
-        logger.warning("%s: %d file(s) outside the class folders, such as %s, are not read.", folder, len(loose), min(loose))
-    files = [(group.name, path) for group in classes for path in sorted(group.rglob("*")) if path.is_file() and wanted(path)]
-    return [(str(path.relative_to(folder)), {"file": path.relative_to(folder), "label": label}) for label, path in files]
+        logger.warning(
+            "%s: %d file(s) outside the class folders, such as %s, are not read.", folder, len(loose), min(loose)
+        )
+    files = [
+        (group.name, path) for group in classes for path in sorted(group.rglob("*")) if path.is_file() and wanted(path)
+    ]
+    return [
+        (str(path.relative_to(folder)), {"file": path.relative_to(folder), "label": label}) for label, path in files
+    ]
 
 
 def _file_records(path: Path, splits: Splits, known_columns: Collection[str], streaming: bool) -> Iterable[Placed]:

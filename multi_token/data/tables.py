@@ -49,7 +49,9 @@ def read_table(text: str, known: Collection[str]) -> Iterator[tuple[int, dict[st
         except StopIteration:
             return
         except csv.Error as error:
-            raise InputError(f'line {line}: a quoted cell does not end properly ({error}). Write a " inside one as ""') from error
+            raise InputError(
+                f'line {line}: a quoted cell does not end properly ({error}). Write a " inside one as ""'
+            ) from error
         keys = [column_key(cell) for cell in cells]
         if not header:
             header = keys
@@ -58,6 +60,11 @@ def read_table(text: str, known: Collection[str]) -> Iterator[tuple[int, dict[st
         elif any(cells) and keys != header:  # Files that were joined repeat the header.
             named = max(index for index, key in enumerate(header) if key) + 1
             if any(cells[named:]):
-                yield line, InputError(f"It has {len(cells)} cells under {named} columns. Quote cells that hold {delimiter!r}.")
+                yield (
+                    line,
+                    InputError(
+                        f"It has {len(cells)} cells under {named} columns. Quote cells that hold {delimiter!r}."
+                    ),
+                )
             else:
                 yield line, dict(itertools.zip_longest(header[:named], cells[:named], fillvalue=""))

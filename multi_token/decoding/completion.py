@@ -61,24 +61,26 @@ class Completion:
         if not logits.numpy().max() < float("inf"):
             raise MultiTokenError("The model's logits are not finite. Try --load_bits 32.")
         token = self.sampler.choose(logits, self.prompt.ids, self.tokens)
+        score = None
+        if self.top_logprobs is not None:
+            logprobs = logits.log_softmax(-1)
+            values, ids = logprobs.topk(self.top_logprobs)
+            score = TokenScore(token, float(logprobs[token]), list(zip(ids.tolist(), values.tolist(), strict=True)))
+        self.accept(token, score)
+
+    def accept(self, token: int, score: TokenScore | None = None) -> None:
         self.tokens.append(token)
-        update = Update()
-        if token not in self.stop_ids:
-            update.text = self.stream.add(token)
-            if self.top_logprobs is not None:
-                logprobs = logits.log_softmax(-1)
-                values, ids = logprobs.topk(self.top_logprobs)
-                update.score = TokenScore(token, float(logprobs[token]), list(zip(ids.tolist(), values.tolist(), strict=True)))
+        update = Update() if token in self.stop_ids else Update(self.stream.add(token), score)
         if token in self.stop_ids or self.stream.stopped or len(self.tokens) >= self.budget:
             update.text += self.stream.finish()
             update.finish_reason = "stop" if token in self.stop_ids or self.stream.stopped else "length"
-        self.report(update)
+        self._report(update)
 
     def abort(self, error: Exception | None = None) -> None:
         self.error = error
-        self.report(Update(finish_reason="error" if error else "cancelled"))
+        self._report(Update(finish_reason="error" if error else "cancelled"))
 
-    def report(self, update: Update) -> None:
+    def _report(self, update: Update) -> None:
         self.finish_reason = update.finish_reason
         if self.listener:
             self.listener(update)

@@ -1,7 +1,5 @@
 """How an answer is generated. Imports no torch."""
 
-from typing import Annotated
-
 from pydantic import Field
 
 from multi_token.settings import Names, Settings
@@ -19,6 +17,3 @@ class SamplingOptions(Settings):
     frequency_penalty: float = Field(0.0, ge=-2, le=2, description="Subtracted for each time it is in the answer.")
     stop: Names = Field(default_factory=list, max_length=16, description="A text that ends the answer.")
     seed: int | None = Field(None, ge=-(2**63), lt=2**63, description="Makes sampling repeatable.")
-
-
-LogitBias = dict[int, Annotated[float, Field(ge=-100, le=100)]]

@@ -1,7 +1,6 @@
 """Chooses one sequence's next token."""
 
 from collections.abc import Mapping
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -13,22 +12,20 @@ from transformers import (
     TypicalLogitsWarper,
 )
 
+from multi_token.decoding.json_schema import JsonConstraint
 from multi_token.decoding.options import SamplingOptions
 
 _GREEDY_BELOW = 1e-5
-
-
-class Constraint(Protocol):
-    def restrict(self, logits: Tensor) -> Tensor: ...
-
-    def accept(self, token: int) -> None: ...
 
 
 class Sampler:
     """Has its own random generator, so an answer does not depend on what else is in the batch."""
 
     def __init__(
-        self, options: SamplingOptions, bias: Mapping[int, float] | None = None, constraint: Constraint | None = None
+        self,
+        options: SamplingOptions,
+        bias: Mapping[int, float] | None = None,
+        constraint: JsonConstraint | None = None,
     ) -> None:
         self.options, self.bias, self.constraint = options, bias, constraint
         self.generator = torch.Generator()

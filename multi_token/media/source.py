@@ -108,7 +108,9 @@ def _audio_dataset(arguments: str) -> Any:
 def _referenced_audio(record: dict[str, Any]) -> Any:
     arguments = record["dataset_args"]
     try:
-        return _audio_dataset(arguments if isinstance(arguments, str) else json.dumps(arguments))[record["idx"]]["audio"]
+        return _audio_dataset(arguments if isinstance(arguments, str) else json.dumps(arguments))[record["idx"]][
+            "audio"
+        ]
     except Exception as error:
         raise InputError(f"the dataset reference cannot be read: {summary(error)}") from error
 

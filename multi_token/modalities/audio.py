@@ -26,7 +26,9 @@ class Audio(EncoderModality):
 
     def __init__(self, settings: ModalitySettings, device: torch.device) -> None:
         super().__init__(settings, device)
-        self.extractor = self.load_part(AutoFeatureExtractor, f"the audio feature extractor that {settings.builder} needs")
+        self.extractor = self.load_part(
+            AutoFeatureExtractor, f"the audio feature extractor that {settings.builder} needs"
+        )
         self.sampling_rate = self.extractor.sampling_rate
         self.encoder = self.load_encoder(AutoModel)
         if self.encoder.config.is_encoder_decoder:

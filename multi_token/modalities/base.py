@@ -1,9 +1,11 @@
 """The contract that every modality keeps."""
 
 import hashlib
+import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -90,7 +92,14 @@ class Modality(ABC):
         values = self.settings.model_dump(exclude={*ProjectorSettings.model_fields, "name", "placeholder", "data_key"})
         pooled = self.settings.tokens if self.settings.pooling == "adaptive" else None
         stamp = hub.folder_stamp(self.settings.encoder) if self.settings.encoder else ""
-        return hashlib.sha256(repr((type(self).__qualname__, sorted(values.items()), pooled, stamp)).encode()).hexdigest()
+        described = (type(self).__qualname__, sorted(values.items()), pooled, stamp, *_outside_source(type(self)))
+        return hashlib.sha256(repr(described).encode()).hexdigest()
+
+
+def _outside_source(modality: type[Modality]) -> list[bytes]:
+    """A user's modality changes from one run to the next, and must not be given its old features."""
+    file = Path(inspect.unwrap(modality.encode).__code__.co_filename)
+    return [file.read_bytes()] if file.is_file() and not modality.__module__.startswith("multi_token.") else []
 
 
 class EncoderModality(Modality):
@@ -115,7 +124,9 @@ class EncoderModality(Modality):
     def run(self, encoder: Any, **inputs: Any) -> tuple[Tensor, Any]:
         """The chosen layer's states, and the encoder's whole output."""
         layer = self.settings.layer
-        output = encoder(**{key: value.to(self.device) for key, value in inputs.items()}, output_hidden_states=layer != -1)
+        output = encoder(
+            **{key: value.to(self.device) for key, value in inputs.items()}, output_hidden_states=layer != -1
+        )
         if layer == -1:
             return output.last_hidden_state, output
         depth = len(output.hidden_states)

@@ -24,7 +24,13 @@ class Document(EncoderModality):
     """Pooling and `tokens` apply to each chunk."""
 
     Settings = DocumentSettings
-    defaults = {"placeholder": "<document>", "data_key": "documents", "pooling": "mean", "projector": "expand", "tokens": 4}
+    defaults = {
+        "placeholder": "<document>",
+        "data_key": "documents",
+        "pooling": "mean",
+        "projector": "expand",
+        "tokens": 4,
+    }
     media_type = "text"
 
     def __init__(self, settings: DocumentSettings, device: torch.device) -> None:
@@ -65,7 +71,9 @@ class Document(EncoderModality):
         pooled: list[Tensor] = []
         for start in range(0, len(chunks), _CHUNKS_A_BATCH):
             batch = chunks[start : start + _CHUNKS_A_BATCH]
-            ids = torch.nn.utils.rnn.pad_sequence(batch, batch_first=True, padding_value=self.tokenizer.pad_token_id or 0)
+            ids = torch.nn.utils.rnn.pad_sequence(
+                batch, batch_first=True, padding_value=self.tokenizer.pad_token_id or 0
+            )
             mask = torch.arange(ids.shape[1]) < torch.tensor([len(chunk) for chunk in batch])[:, None]
             states, _ = self.run(self.encoder, input_ids=ids, attention_mask=mask.long())
             pooled += [pool(rows[: len(chunk)], self.settings) for rows, chunk in zip(states, batch, strict=True)]

@@ -25,7 +25,9 @@ class ImageBind(Modality):
         if settings.encoder is not None:
             raise MultiTokenError("The imagebind modality always uses imagebind_huge. Remove its encoder.")
         require_package(
-            "imagebind", needed_for="The imagebind modality", install="git+https://github.com/facebookresearch/ImageBind"
+            "imagebind",
+            needed_for="The imagebind modality",
+            install="git+https://github.com/facebookresearch/ImageBind",
         )
         from imagebind import data
         from imagebind.models import imagebind_model

@@ -19,7 +19,9 @@ _FRAMES_A_BATCH = 12_000
 
 
 class WhisperSettings(ModalitySettings):
-    window: Literal["clip", "full"] = "clip"  # Run near the clip's own length, or padded to 30 s as Whisper was trained.
+    window: Literal["clip", "full"] = (
+        "clip"  # Run near the clip's own length, or padded to 30 s as Whisper was trained.
+    )
     transcript: bool = False  # Put Whisper's own transcript, as text, after the acoustic tokens.
     language: str | None = None  # Of the transcript. Default: detected for each clip.
 
@@ -33,7 +35,9 @@ class Whisper(EncoderModality):
         super().__init__(settings, device)
         config = self.load_part(AutoConfig, "an encoder's configuration")
         if config.model_type != "whisper":
-            raise MultiTokenError(f"{settings.encoder} is not a Whisper model. The speech builder takes any audio encoder.")
+            raise MultiTokenError(
+                f"{settings.encoder} is not a Whisper model. The speech builder takes any audio encoder."
+            )
         self.extractor = self.load_part(AutoFeatureExtractor, "Whisper's feature extractor")
         self.sampling_rate, self.feature_size = self.extractor.sampling_rate, config.d_model
         self.samples_per_frame = 2 * self.extractor.hop_length
@@ -87,7 +91,8 @@ class Whisper(EncoderModality):
         # Past 30 s Whisper moves its window by its own timestamps, so that no word is cut in two.
         whole = {"truncation": False, "padding": "longest"}
         return [
-            next(texts) if len(item) <= self.extractor.n_samples else self._recognise([item], whole)[0] for item in items
+            next(texts) if len(item) <= self.extractor.n_samples else self._recognise([item], whole)[0]
+            for item in items
         ]
 
     def _recognise(self, waveforms: list[np.ndarray], padding: dict[str, Any]) -> list[str]:

@@ -75,7 +75,9 @@ def build_arguments(settings: TrainSettings, given: Mapping[str, Any], *, learni
         values["eval_steps"] = given.get("save_steps", values["save_steps"])
     values.update(given)
     if device.type != "cuda" and (needs_gpu := [flag for flag in ("tf32", "fp16") if _is_on(given.get(flag))]):
-        raise MultiTokenError(f"--{needs_gpu[0]} needs an NVIDIA GPU, and this run is on {device.type}. Remove the flag.")
+        raise MultiTokenError(
+            f"--{needs_gpu[0]} needs an NVIDIA GPU, and this run is on {device.type}. Remove the flag."
+        )
     if not settings.eval_dataset_path and _is_on(values.get("eval_strategy")):
         raise MultiTokenError("Evaluation needs rows. Give --eval_dataset_path, or --eval_strategy no.")
     if settings.streaming and "max_steps" not in given:
@@ -91,11 +93,15 @@ def build_arguments(settings: TrainSettings, given: Mapping[str, Any], *, learni
     if values.get("deepspeed"):
         require_package("deepspeed", needed_for="--deepspeed", install="deepspeed ninja")
     try:
-        (arguments,) = _Parser(TrainingArguments).parse_args_into_dataclasses(_as_flags(values), look_for_args_file=False)
+        (arguments,) = _Parser(TrainingArguments).parse_args_into_dataclasses(
+            _as_flags(values), look_for_args_file=False
+        )
     except (ValueError, TypeError, ImportError) as error:
         raise MultiTokenError(summary(error)) from error
     if arguments.n_gpu > 1:  # DataParallel would cut a batch's tensors apart from its spans.
-        raise MultiTokenError("Several GPUs need one process each. Use torchrun, or pick one with CUDA_VISIBLE_DEVICES.")
+        raise MultiTokenError(
+            "Several GPUs need one process each. Use torchrun, or pick one with CUDA_VISIBLE_DEVICES."
+        )
     arguments.accelerator_config.dispatch_batches = False  # Batches hold more than tensors.
     return arguments
 

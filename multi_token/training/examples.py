@@ -43,7 +43,13 @@ class EpochSampler(Sampler[int]):
     """The order depends only on the seed and the epoch, so a resumed run sees what an unbroken one would."""
 
     def __init__(
-        self, rows: CheckedRows, weights: Sequence[float], *, seed: int, epoch: Callable[[], int], group_size: int | None
+        self,
+        rows: CheckedRows,
+        weights: Sequence[float],
+        *,
+        seed: int,
+        epoch: Callable[[], int],
+        group_size: int | None,
     ) -> None:
         self.rows, self.seed, self.epoch, self.group_size = rows, seed, epoch, group_size
         self.counts = [max(1, round(size * weight)) for size, weight in zip(rows.sizes, weights, strict=True)]
@@ -62,7 +68,9 @@ class EpochSampler(Sampler[int]):
             return iter(order)
         size, whole, batches = self.group_size, len(order) - len(order) % self.group_size, []
         for first in range(0, whole, size * _BATCHES_A_GROUP):
-            group = sorted(order[first : min(first + size * _BATCHES_A_GROUP, whole)], key=self.rows.lengths.__getitem__)
+            group = sorted(
+                order[first : min(first + size * _BATCHES_A_GROUP, whole)], key=self.rows.lengths.__getitem__
+            )
             batches += [group[index : index + size] for index in range(0, len(group), size)]
         shuffler.shuffle(batches)
         return iter([index for batch in batches for index in batch] + order[whole:])
@@ -71,7 +79,9 @@ class EpochSampler(Sampler[int]):
 class StreamedRows(IterableDataset[Example]):
     """Draws from the datasets by weight, without end. Rows are checked as they come."""
 
-    def __init__(self, datasets: Sequence[Conversations], weights: Sequence[float], *, seed: int, max_bad_rows: float) -> None:
+    def __init__(
+        self, datasets: Sequence[Conversations], weights: Sequence[float], *, seed: int, max_bad_rows: float
+    ) -> None:
         self.datasets, self.weights, self.seed, self.max_bad_rows = datasets, weights, seed, max_bad_rows
 
     def __iter__(self) -> Iterator[Example]:
@@ -93,7 +103,9 @@ class StreamedRows(IterableDataset[Example]):
                     # A fraction says little about the first few rows.
                     allowed = self.max_bad_rows if self.max_bad_rows >= 1 else self.max_bad_rows * max(seen, 1_000)
                     if bad > allowed:
-                        raise MultiTokenError(f"{bad} of {seen} rows were bad, which is past --max_bad_rows. {error}") from error
+                        raise MultiTokenError(
+                            f"{bad} of {seen} rows were bad, which is past --max_bad_rows. {error}"
+                        ) from error
                     logger.warning("Skipping bad row %d of %d read: %s", bad, seen, error)
                     continue
                 yield example

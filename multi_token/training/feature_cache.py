@@ -17,6 +17,8 @@ _KEEP_FREE_BYTES = 2 * 1024**3  # For checkpoints.
 
 
 def default_cache_dir() -> Path:
+    if chosen := os.environ.get("MULTI_TOKEN_CACHE"):
+        return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "multi_token", "features")
 
 
@@ -62,7 +64,9 @@ class FeatureCache:
             with contextlib.suppress(OSError):
                 partial.unlink()
             self._full = True
-            logger.warning("The feature cache in %s takes no more (%s). The rest is encoded each time.", self.folder, error)
+            logger.warning(
+                "The feature cache in %s takes no more (%s). The rest is encoded each time.", self.folder, error
+            )
 
     def _make_room(self, needed: int) -> None:
         files = []
@@ -76,7 +80,9 @@ class FeatureCache:
                 break
             path.unlink(missing_ok=True)
             room += size
-        room = min(room, self.max_bytes // 10 + needed * self.writers, shutil.disk_usage(self.folder).free - _KEEP_FREE_BYTES)
+        room = min(
+            room, self.max_bytes // 10 + needed * self.writers, shutil.disk_usage(self.folder).free - _KEEP_FREE_BYTES
+        )
         self._allowance = room // self.writers
         if self._allowance < needed:
             raise OSError("it has reached --feature_cache_gb, or the disk is nearly full")

@@ -114,7 +114,9 @@ def _read_template(given: str) -> str:
 
 def check_model_class(settings: TrainSettings, blueprint: Blueprint) -> None:
     if settings.model_cls not in (None, "MistralLMMForCausalLM"):
-        raise MultiTokenError(f"--model_cls {settings.model_cls} is unknown. Remove it: the base model decides the class.")
+        raise MultiTokenError(
+            f"--model_cls {settings.model_cls} is unknown. Remove it: the base model decides the class."
+        )
     if settings.model_cls and (actual := language_model.read_config(blueprint).model_type) != "mistral":
         logger.warning("The base is a %s model, so it is loaded as one, whatever --model_cls says.", actual)
 

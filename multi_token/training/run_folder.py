@@ -19,7 +19,9 @@ _DISCARDED = ".discarded"
 
 def saved_checkpoints(folder: Path) -> list[Path]:
     """Oldest first. Each is whole, since it got its name by a rename."""
-    found = [path for path in folder.glob("checkpoint-*") if path.name[11:].isdecimal() and (path / RUN_SETTINGS).is_file()]
+    found = [
+        path for path in folder.glob("checkpoint-*") if path.name[11:].isdecimal() and (path / RUN_SETTINGS).is_file()
+    ]
     return sorted(found, key=lambda path: int(path.name[11:]))
 
 
@@ -42,7 +44,9 @@ def check_may_write(folder: Path, *, overwrite: bool) -> None:
     ours = any((folder / name).exists() for name in (MANIFEST, _LOCK))
     clashing = ("README.md", "config.json", "tokenizer.json", "adapter_config.json", WEIGHTS_FOLDER, "checkpoint-*")
     if not ours and (taken := [path.name for name in clashing for path in folder.glob(name)]):
-        raise MultiTokenError(f"{folder} holds {taken[0]}, which is not from a run of ours. Choose another --output_dir.")
+        raise MultiTokenError(
+            f"{folder} holds {taken[0]}, which is not from a run of ours. Choose another --output_dir."
+        )
 
 
 def lock(folder: Path) -> FileLock:
@@ -51,7 +55,9 @@ def lock(folder: Path) -> FileLock:
     try:
         held.acquire(timeout=0)
     except Timeout as error:
-        raise MultiTokenError(f"Another run is writing to {folder}. Stop it, or choose another --output_dir.") from error
+        raise MultiTokenError(
+            f"Another run is writing to {folder}. Stop it, or choose another --output_dir."
+        ) from error
     return held
 
 
@@ -68,7 +74,9 @@ def clear(folder: Path) -> None:
 
 def check_same_settings(checkpoint: Path, settings: Mapping[str, Any]) -> None:
     if not (checkpoint / RUN_SETTINGS).is_file():
-        raise MultiTokenError(f"{checkpoint} is not a mid-run checkpoint. To start from a model, use --model_lora_path.")
+        raise MultiTokenError(
+            f"{checkpoint} is not a mid-run checkpoint. To start from a model, use --model_lora_path."
+        )
     saved, present = read_json_object(checkpoint / RUN_SETTINGS), json.loads(json.dumps(settings))
     for key in saved:
         if key in present and saved[key] != present[key]:

@@ -41,7 +41,9 @@ class TrainSettings(TableSettings):
     streaming: bool = Field(False, description="Read rows as they are needed. Needs --max_steps.")
     packing: bool = Field(True, description="Pack short rows into one, sharing their common start.")
     feature_cache: bool | None = Field(None, description="Keep encoded features on disk. Default: unless streaming.")
-    feature_cache_dir: str | None = Field(None, description="Default: multi_token/features in the user's cache folder.")
+    feature_cache_dir: str | None = Field(
+        None, description="Default: $MULTI_TOKEN_CACHE, or ~/.cache/multi_token/features."
+    )
     feature_cache_gb: float = Field(20.0, gt=0, description="The most that the feature cache holds.")
     model_cls: str | None = Field(None, description="For the original's commands: must fit the base's architecture.")
 
@@ -64,7 +66,9 @@ def find_config(name: str) -> Path:
         if path.is_file():
             return path
     recipes = sorted(path.stem for path in folder.glob("*.yaml"))
-    raise MultiTokenError(f"There is no file {name}.{suggestion(short, recipes)} Shipped recipes: {', '.join(recipes)}.")
+    raise MultiTokenError(
+        f"There is no file {name}.{suggestion(short, recipes)} Shipped recipes: {', '.join(recipes)}."
+    )
 
 
 def read_recipe(name: str) -> dict[str, Any]:

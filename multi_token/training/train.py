@@ -62,7 +62,9 @@ def train(values: Mapping[str, Any]) -> Path:
     run_folder.check_may_write(output, overwrite=settings.overwrite_output_dir)
     for start in filter(None, (settings.model_lora_path, settings.pretrained_projectors_path)):
         if Path(start).resolve().is_relative_to(output.resolve()):
-            raise MultiTokenError(f"The run starts from {start}, so it cannot write there. Choose another --output_dir.")
+            raise MultiTokenError(
+                f"The run starts from {start}, so it cannot write there. Choose another --output_dir."
+            )
     plan = make_plan(settings)
     settings.output_dir = str(output)
     arguments = build_arguments(settings, given, learning_rate=_RATES[plan.lm])
@@ -98,13 +100,21 @@ def _build_trainer(settings: TrainSettings, arguments: Any, plan: Plan, *, rate_
     datasets, rows_digest = _checked_datasets(settings, arguments, processor, plan)
 
     new_projector = bool(plan.blueprint.untrained) and not rate_given
-    projector_rate = settings.projector_learning_rate or (_NEW_PROJECTOR_RATE if new_projector else arguments.learning_rate)
+    projector_rate = settings.projector_learning_rate or (
+        _NEW_PROJECTOR_RATE if new_projector else arguments.learning_rate
+    )
     described = [modality.settings.model_dump() for modality in processor.modalities.values()]
     run_settings = {
-        "trained": [f"{name} projector" for name in sorted(plan.projectors)] + [f"LM ({plan.lm})"] * (plan.lm != "frozen"),
+        "trained": [f"{name} projector" for name in sorted(plan.projectors)]
+        + [f"LM ({plan.lm})"] * (plan.lm != "frozen"),
         "datasets": [Path(name).name if Path(name).exists() else name for name in settings.dataset_path],
         "rows": rows_digest,
-        "model": [plan.blueprint.base.name, plan.blueprint.base.revision, described, processor.prompter.tokenizer.chat_template],
+        "model": [
+            plan.blueprint.base.name,
+            plan.blueprint.base.revision,
+            described,
+            processor.prompter.tokenizer.chat_template,
+        ],
         "projector_learning_rate": projector_rate,
         **settings.model_dump(include=_DECISIVE_SETTINGS),
         **(settings.model_dump(include={"lora_r", "lora_alpha", "lora_dropout"}) if plan.lm == "lora" else {}),
@@ -123,11 +133,19 @@ def _build_trainer(settings: TrainSettings, arguments: Any, plan: Plan, *, rate_
     model = assemble(plan.blueprint, processor, home, dtype, quantize_bits=bits, train_adapter=plan.lm == "lora")
     make_trainable(model, plan, settings)
     count = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    logger.info("Training %s: %s parameters, on %s.", ", ".join(run_settings["trained"]), f"{count:,}", arguments.device)
+    logger.info(
+        "Training %s: %s parameters, on %s.", ", ".join(run_settings["trained"]), f"{count:,}", arguments.device
+    )
     if arguments.deepspeed:
         set_hf_deepspeed_config(arguments.hf_deepspeed_config)
     return MultimodalTrainer(
-        model, arguments, plan=plan, settings=settings, run_settings=run_settings, projector_rate=projector_rate, **datasets
+        model,
+        arguments,
+        plan=plan,
+        settings=settings,
+        run_settings=run_settings,
+        projector_rate=projector_rate,
+        **datasets,
     )
 
 
@@ -139,7 +157,9 @@ def _attach_cache(processor: Processor, settings: TrainSettings, *, writers: int
 
 def _training_data(settings: TrainSettings, processor: Processor) -> list[Conversations]:
     if settings.dataset_weights and len(settings.dataset_weights) != len(settings.dataset_path):
-        raise MultiTokenError(f"--dataset_weights needs one number for each of the {len(settings.dataset_path)} datasets.")
+        raise MultiTokenError(
+            f"--dataset_weights needs one number for each of the {len(settings.dataset_path)} datasets."
+        )
     options: dict[str, Any] = {"max_length": settings.model_max_length, "need_transcripts": settings.distill}
     return [
         Conversations(name, processor, settings, usual_splits=TRAIN_SPLITS, streaming=settings.streaming, **options)
@@ -155,7 +175,9 @@ def _evaluation_data(settings: TrainSettings, processor: Processor) -> list[Conv
     return [Conversations(settings.eval_dataset_path, processor, table, usual_splits=VALIDATION_SPLITS, **options)]
 
 
-def _checked_datasets(settings: TrainSettings, arguments: Any, processor: Processor, plan: Plan) -> tuple[dict[str, Any], str]:
+def _checked_datasets(
+    settings: TrainSettings, arguments: Any, processor: Processor, plan: Plan
+) -> tuple[dict[str, Any], str]:
     """Trainer's dataset arguments, and a digest of the training rows."""
 
     def checked(datasets: Sequence[Conversations]) -> tuple[CheckedRows, list[Report]]:
@@ -168,7 +190,9 @@ def _checked_datasets(settings: TrainSettings, arguments: Any, processor: Proces
     held_out = {"eval_dataset": checked(evaluation)[0]} if evaluation else {}
     if settings.streaming:
         if arguments.dataloader_num_workers:
-            raise MultiTokenError("With --streaming each worker would repeat the rows. Remove --dataloader_num_workers.")
+            raise MultiTokenError(
+                "With --streaming each worker would repeat the rows. Remove --dataloader_num_workers."
+            )
         weights = settings.dataset_weights or [1.0] * len(training)
         stream = StreamedRows(training, weights, seed=arguments.seed, max_bad_rows=settings.max_bad_rows)
         return {"train_dataset": stream, **held_out}, ""

@@ -25,7 +25,7 @@ from multi_token.errors import MultiTokenError
 from multi_token.model import MultimodalLM
 from multi_token.training import losses, run_folder
 from multi_token.training.examples import CheckedRows, EpochSampler, Example
-from multi_token.training.layout import Layout
+from multi_token.layout import Layout
 from multi_token.training.loss_plot import LOSS_PLOT, plot_losses
 from multi_token.training.plan import Plan
 from multi_token.training.settings import TrainSettings
@@ -127,12 +127,16 @@ class MultimodalTrainer(Trainer):
         return batch
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> tuple[list[Any], Tensor]:
-        batches = [self.make_batch(batch["examples"]) for _, batch in zip(range(num_batches), epoch_iterator, strict=False)]
+        batches = [
+            self.make_batch(batch["examples"]) for _, batch in zip(range(num_batches), epoch_iterator, strict=False)
+        ]
         count = torch.tensor(sum(len(batch["labels"]) for batch in batches), device=device)
         # Gradients are averaged over ranks, so the mean count makes every target token weigh the same.
         return batches, self.accelerator.gather(count).sum() / self.args.world_size
 
-    def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = 1) -> Tensor:
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = 1
+    ) -> Tensor:
         if "teacher" in inputs:
             lm = self.multimodal.lm
             with torch.no_grad(), lm.disable_adapter() if hasattr(lm, "disable_adapter") else contextlib.nullcontext():
@@ -174,14 +178,18 @@ class MultimodalTrainer(Trainer):
 
     def _write_model(self, folder: Path, *, final: bool) -> None:
         whole_lm = self.plan.lm == "full"
-        weights = gather_weights(self.multimodal, lambda name: whole_lm or name.startswith("projectors.") or ".lora_" in name)
+        weights = gather_weights(
+            self.multimodal, lambda name: whole_lm or name.startswith("projectors.") or ".lora_" in name
+        )
         if not all(tensor.isfinite().all() for tensor in weights.values()):
             self._stop_diverged("model")
         if self.args.should_save:
             if final:
                 plot_losses(self.state.log_history, folder)
             facts = {key: value for key, value in self.run_settings.items() if key not in ("rows", "model") and value}
-            last = {key: entry[key] for entry in self.state.log_history for key in ("loss", "eval_loss") if key in entry}
+            last = {
+                key: entry[key] for entry in self.state.log_history for key in ("loss", "eval_loss") if key in entry
+            }
             facts = {"steps": self.state.global_step, **last, **facts}
             card = write_card(self.multimodal, self.plan.blueprint, facts, picture=LOSS_PLOT if final else "")
             write_checkpoint(self.multimodal, self.plan.blueprint, folder, card=card, weights=weights, with_lm=whole_lm)

@@ -54,7 +54,9 @@ class WhisperSummary(EncoderModality):
     def encode(self, items: list[np.ndarray]) -> list[Tensor]:
         for item in items:
             if len(item) > self.extractor.n_samples:
-                logger.warning("This checkpoint hears only the first 30 s of a %.1f s clip.", len(item) / self.sampling_rate)
+                logger.warning(
+                    "This checkpoint hears only the first 30 s of a %.1f s clip.", len(item) / self.sampling_rate
+                )
         mel = self.extractor(items, sampling_rate=self.sampling_rate, return_tensors="pt")["input_features"]
         start = torch.full((len(items), 1), self.model.config.decoder_start_token_id, device=self.device)
         return list(self.model(mel.to(self.device), decoder_input_ids=start).last_hidden_state)
@@ -72,7 +74,9 @@ class FusedClap(Clap):
         spare = len(chunk) // self.extractor.hop_length + 1 - window
         if spare <= 0:
             return super().spectrogram(chunk)
-        mel = torch.tensor(self.extractor._np_extract_fbank_features(chunk.astype(np.float64), self.extractor.mel_filters))
+        mel = torch.tensor(
+            self.extractor._np_extract_fbank_features(chunk.astype(np.float64), self.extractor.mel_filters)
+        )
         starts = [int(third[len(third) // 2]) if len(third) else 0 for third in np.array_split(np.arange(spare + 1), 3)]
         shrunken = functional.interpolate(mel[None, None], size=(window, mel.shape[1]), mode="bilinear")[0, 0]
         channels = torch.stack([shrunken, *(mel[start : start + window] for start in starts)])
@@ -98,5 +102,7 @@ class CutDocument(Document):
     def decode(self, content: Any) -> list[list[int]]:
         chunks = super().decode(content)
         if len(chunks) > 1:
-            logger.warning("This checkpoint reads only the first %d tokens of a document, and one is longer.", self.chunk_tokens)
+            logger.warning(
+                "This checkpoint reads only the first %d tokens of a document, and one is longer.", self.chunk_tokens
+            )
         return chunks[:1]

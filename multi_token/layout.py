@@ -17,7 +17,7 @@ _MAX_PACKED_TOKENS = 2048  # The mask is dense, so past this its attention costs
 
 class Layout:
     def __init__(self, model: MultimodalLM, *, packing: bool) -> None:
-        self.dtype = model.dtype
+        self.model = model
         config = model.config.get_text_config()
         # An explicit mask replaces the model's own, so no packed row may be long enough to need a window.
         windows = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size", "window_size")]
@@ -30,9 +30,13 @@ class Layout:
 
     def arrange(self, prompts: Sequence[Prompt]) -> dict[str, Any]:
         lengths = [len(prompt.ids) for prompt in prompts]
-        if self.packing and len(prompts) > 1 and max(lengths) <= self.longest_row and sum(lengths) <= _MAX_PACKED_TOKENS:
-            return batching.pack(prompts, self.dtype)
-        return batching.pad_right(prompts)
+        short = max(lengths) <= self.longest_row and sum(lengths) <= _MAX_PACKED_TOKENS
+        return _arrange(self.model, prompts, packed=self.packing and len(prompts) > 1 and short)
+
+
+def _arrange(model: MultimodalLM, prompts: Sequence[Prompt], *, packed: bool) -> dict[str, Any]:
+    batch = batching.pack(prompts, model.dtype) if packed else batching.pad_right(prompts)
+    return {key: value.to(model.device) if torch.is_tensor(value) else value for key, value in batch.items()}
 
 
 @torch.no_grad()
@@ -41,15 +45,17 @@ def _packing_is_exact(model: MultimodalLM, length: int) -> bool:
 
     def logits(rows: list[list[int]], packed: bool) -> torch.Tensor:
         prompts = [Prompt(row, [], [IGNORE, *row[1:]]) for row in rows]
-        batch = batching.pack(prompts, model.dtype) if packed else batching.pad_right(prompts)
-        batch = {key: value.to(model.device) if torch.is_tensor(value) else value for key, value in batch.items()}
-        return model(**batch).logits.float()[-(length - 1) :]
+        return model(**_arrange(model, prompts, packed=packed)).logits.float()[-(length - 1) :]
 
     first, other, last = ([3, *range(start, start + length - 1)] for start in (10, 20, 30))
     try:
         with torch.random.fork_rng(devices=[]):
             model.eval()
-            alone, beside_first, beside_other = logits([last], False), logits([first, last], True), logits([other, last], True)
+            alone, beside_first, beside_other = (
+                logits([last], False),
+                logits([first, last], True),
+                logits([other, last], True),
+            )
         # Quantised and 16-bit kernels round differently for another batch.
         rounding = 1e-3 if model.dtype == torch.float32 and not getattr(model.lm, "is_quantized", False) else 0.1
         exact = max((beside_first - alone).norm(), (beside_other - alone).norm()) <= rounding * alone.norm()

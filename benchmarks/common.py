@@ -1,0 +1,54 @@
+"""What the benchmarks share."""
+
+import argparse
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from multi_token.decoding.options import SamplingOptions
+from multi_token.evaluation import evaluate_checkpoint
+from multi_token.settings import LoadSettings, TableSettings
+
+LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+Row = dict[str, Any]
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    made = argparse.ArgumentParser(description=description)
+    made.add_argument("--data", type=Path, required=True, help="Holds digits/, flowers/ and sentences/.")
+    made.add_argument("--work", type=Path, default=Path("runs/benchmarks"), help="For models and made-up files.")
+    return made
+
+
+def read_rows(file: Path) -> list[Row]:
+    """With absolute paths, so that the rows can be written elsewhere."""
+    rows = [json.loads(line) for line in file.read_text().splitlines()]
+    for row in rows:
+        for key in row.keys() & {"speech_audios", "images"}:
+            row[key] = [str((file.parent / path).resolve()) for path in row[key]]
+    return rows
+
+
+def write_rows(file: Path, rows: Iterable[Row]) -> str:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(file)
+
+
+def make_row(question: str, answer: str, **media: Any) -> Row:
+    return {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}], **media}
+
+
+def answer_of(row: Row) -> str:
+    return row["messages"][-1]["content"]
+
+
+def evaluate(model: Path | str, dataset: Path | str, *, tokens: int = 8, bits: int = 32, **options: Any) -> Row:
+    loading = LoadSettings.parse({"model_lora_path": str(model), "load_bits": bits})
+    sampling = SamplingOptions.parse({"max_new_tokens": tokens})
+    return evaluate_checkpoint(loading, TableSettings.parse({}), sampling, dataset_path=str(dataset), **options)
+
+
+def report(name: str, **figures: Any) -> None:
+    print(json.dumps({"result": name, **figures}), flush=True)

@@ -1,0 +1,1 @@
+"""From nothing to a served model that hears, with one command."""

@@ -1,0 +1,130 @@
+"""The routes, and the checks that come before them."""
+
+import hmac
+import ipaddress
+import time
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import urlsplit
+
+from flask import Flask, Response, request
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from werkzeug.exceptions import RequestEntityTooLarge
+
+from multi_token.errors import InputError, TooLargeError
+from multi_token.media.text import parse_json
+from multi_token.serving.errors import HttpError, explain
+from multi_token.serving.openai_replies import ChatReply
+from multi_token.serving.requests import read_chat, read_generate
+from multi_token.serving.service import Service
+from multi_token.serving.settings import ServerSettings
+
+_OPEN_ENDPOINTS = ("page", "static", "health")
+_PAGE_POLICY = "default-src 'self'; img-src 'self' data: blob:; media-src 'self' data: blob:; frame-ancestors 'none'"
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
+
+
+def _check_caller(settings: ServerSettings) -> None:
+    if settings.api_key:
+        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+        matches = scheme.lower() == "bearer" and hmac.compare_digest(token.encode(), settings.api_key.encode())
+        if not matches and request.endpoint not in _OPEN_ENDPOINTS:
+            raise HttpError(401, "The API key is missing or wrong. Send the header Authorization: Bearer KEY.")
+        return
+    # With no key, these two checks are all that keeps a web page in the user's browser from using the server.
+    host = request.headers.get("Host", "localhost")
+    try:
+        name, origin = urlsplit(f"//{host}").hostname, urlsplit(request.headers.get("Origin", f"//{host}")).netloc
+    except ValueError as error:
+        raise InputError("The Host or Origin header is malformed.") from error
+    if is_loopback(settings.host) and not is_loopback(name):
+        raise HttpError(403, "The Host header is not a loopback name. Behind a proxy, start the server with --api_key.")
+    if origin != host:
+        raise HttpError(403, "Requests from other sites' pages are refused unless the server has an --api_key.")
+
+
+def _body(settings: ServerSettings) -> Any:
+    try:
+        return parse_json(request.get_data(cache=False))
+    except RequestEntityTooLarge as error:
+        raise TooLargeError(f"The request is larger than the limit of {settings.max_body_mb:g} MB.") from error
+    except InputError as error:
+        raise type(error)(f"The request body: {error}.") from error
+
+
+def _client_left() -> Callable[[], bool]:
+    return request.environ.get("waitress.client_disconnected", lambda: False)
+
+
+def create_app(service: Service) -> Flask:
+    app = Flask(__name__, static_folder="page", static_url_path="/page")
+    settings, modalities, started = service.settings, service.processor.modalities, int(time.time())
+    app.config["MAX_CONTENT_LENGTH"] = int(settings.max_body_mb * 1e6)
+    app.before_request(lambda: _check_caller(settings))
+    app.register_error_handler(Exception, explain)
+
+    @app.after_request
+    def finish(response: Response) -> Response:
+        service.metrics.requests.labels(
+            request.url_rule.rule if request.url_rule else "other", response.status_code
+        ).inc()
+        response.headers.update({"X-Content-Type-Options": "nosniff", "Content-Security-Policy": _PAGE_POLICY})
+        if response.status_code in (429, 503):
+            response.headers["Retry-After"] = "1"
+        return response
+
+    @app.post("/generate")
+    def generate() -> dict[str, Any]:
+        job = read_generate(_body(settings), modalities, service.defaults)
+        answers = service.start(job, _client_left())
+        for _ in answers.updates(_client_left()):
+            pass
+        (answer,) = answers.completions
+        reference = {} if job.reference is None else {"reference": job.reference}
+        return {"output": answer.text, "finish_reason": answer.finish_reason, "usage": answers.usage(), **reference}
+
+    @app.post("/v1/chat/completions")
+    def chat() -> Any:
+        job = read_chat(_body(settings), modalities, service.defaults)
+        answers = service.start(job, _client_left())
+        reply, updates = ChatReply(service, job, answers), answers.updates(_client_left())
+        if not job.stream:
+            return reply.whole(updates)
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        response = Response(reply.stream(updates), mimetype="text/event-stream", headers=headers)
+        response.call_on_close(answers.cancel)
+        return response
+
+    @app.get("/v1/models")
+    def models() -> dict[str, Any]:
+        senses = [
+            {
+                "media_type": modality.media_type,
+                **modality.settings.model_dump(include={"name", "placeholder", "data_key"}),
+            }
+            for modality in modalities.values()
+        ]
+        model = {"id": service.name, "object": "model", "created": started, "owned_by": "multi_token"}
+        return {"object": "list", "data": [{**model, "max_model_len": service.processor.context, "modalities": senses}]}
+
+    @app.get("/health")
+    def health() -> dict[str, str]:
+        if service.closing:
+            raise HttpError(503, "The server is shutting down.")
+        return {"status": "ok", "engine": service.engine.name}
+
+    @app.get("/metrics")
+    def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), content_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/")
+    def page() -> Response:
+        return app.send_static_file("index.html")
+
+    return app

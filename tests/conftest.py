@@ -1,0 +1,84 @@
+import functools
+import os
+from pathlib import Path
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tiny models gain nothing from threads, and workers share the cores.
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+import pytest
+import tiny
+
+from multi_token.training.train import train
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_caches(tmp_path_factory):
+    os.environ["MULTI_TOKEN_CACHE"] = str(tmp_path_factory.mktemp("features"))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(__file__).parents[2] / "shared"
+    if not (folder / "legacy").is_dir():
+        pytest.skip("the reference data is not beside this checkout")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def lm(tmp_path_factory):
+    return functools.cache(lambda family="llama": tiny.make_lm(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    return functools.cache(lambda kind: tiny.make_encoder(tmp_path_factory.mktemp(kind), kind))
+
+
+@pytest.fixture(scope="session")
+def senses(encoder):
+    return [
+        {"builder": "audio_whisper", "encoder": encoder("whisper")},
+        {"builder": "image", "encoder": encoder("clip"), "tokens": 4},
+    ]
+
+
+@pytest.fixture
+def model(lm, senses):
+    return tiny.build(lm(), *senses)
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """Media files, and train.jsonl with rows of a photo, a clip, both and neither."""
+    folder = tmp_path_factory.mktemp("data")
+    rows = []
+    for colour in ("red", "blue"):
+        (folder / f"{colour}.png").write_bytes(tiny.png(colour))
+        rows.append(tiny.row("<image> What is this?", colour, images=[f"{colour}.png"]))
+    for name, pitch, seconds in (("high", 2000, 0.3), ("low", 200, 0.7)):
+        (folder / f"{name}.wav").write_bytes(tiny.wav(pitch, seconds))
+        rows.append(tiny.row("What is this? <speech>", name, speech_audios=[f"{name}.wav"]))
+    rows.append(tiny.row("<image><speech>", "red low", images=["red.png"], speech_audios=["low.wav"]))
+    rows.append(tiny.row("What is this?", "this <sensor>"))
+    tiny.write_jsonl(folder / "train.jsonl", rows)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def recipe(lm, senses, data):
+    return {
+        "model_name_or_path": lm(),
+        "modalities": senses,
+        "dataset_path": str(data / "train.jsonl"),
+        "max_steps": 4,
+        "per_device_train_batch_size": 2,
+        "warmup_steps": 0,
+        "disable_tqdm": True,
+    }
+
+
+@pytest.fixture(scope="session")
+def trained(recipe, tmp_path_factory):
+    """A LoRA checkpoint that has learned the six rows by heart."""
+    settings = {"max_steps": 150, "per_device_train_batch_size": 6, "learning_rate": 1e-2, "logging_steps": 50}
+    return train({**recipe, **settings, "output_dir": str(tmp_path_factory.mktemp("run") / "trained")})

@@ -1,0 +1,86 @@
+"""Servers on loopback: ours, and mocks of others."""
+
+import base64
+import contextlib
+import http.server
+import json
+import threading
+import time
+import urllib.error
+import urllib.request
+
+from multi_token.decoding.options import SamplingOptions
+from multi_token.serving.server import Server, create_service
+from multi_token.serving.settings import ServerSettings
+from multi_token.settings import LoadSettings
+
+
+@contextlib.contextmanager
+def running(checkpoint, loading=None, **settings):
+    loading = LoadSettings.parse({"model_lora_path": str(checkpoint), **(loading or {})})
+    defaults = SamplingOptions.parse({"max_new_tokens": 16})
+    server = Server(create_service(loading, ServerSettings.parse({"port": 0, **settings}), defaults))
+    server.start()
+    try:
+        yield server
+    finally:
+        server.stop()
+
+
+def send(server, path, body=None, **headers):
+    data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+    try:
+        return urllib.request.urlopen(urllib.request.Request(server.url + path, data, headers), timeout=60)
+    except urllib.error.HTTPError as error:
+        return error
+
+
+def post(server, path, body=None, **headers):
+    with send(server, path, body, **headers) as response:
+        return response.status, json.load(response)
+
+
+def data_uri(content):
+    return "data:application/octet-stream;base64," + base64.b64encode(content).decode()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.005)
+
+
+@contextlib.contextmanager
+def mock_server(respond):
+    """`respond(handler)` answers every request. The server's `seen` lists their paths."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.server.seen.append(self.path)
+            self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            with contextlib.suppress(ConnectionError):
+                respond(self)
+
+        do_POST = do_HEAD = do_PUT = do_GET
+
+        def reply(self, status, content=b"", **headers):
+            content = content if isinstance(content, bytes) else json.dumps(content).encode()
+            self.send_response(status)
+            for name, value in {"Content-Length": len(content), **headers}.items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            if self.command != "HEAD":
+                self.wfile.write(content)
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.seen, server.address = [], f"127.0.0.1:{server.server_port}"
+        server.url = f"http://{server.address}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()

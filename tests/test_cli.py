@@ -1,0 +1,110 @@
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+import multi_token
+from multi_token.cli.commands import COMMANDS
+from multi_token.cli.main import main
+from multi_token.settings import shipped
+from multi_token.training.arguments import split_values
+from multi_token.training.settings import read_recipe
+from multi_token.training.train import train
+
+
+@pytest.mark.parametrize("command", ["--help", *COMMANDS])
+def test_help_does_not_import_torch(command):
+    code = "import sys, runpy; sys.modules['torch'] = None; runpy.run_module('multi_token', run_name='__main__')"
+    done = subprocess.run([sys.executable, "-c", code, command, "--help"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout[:6]) == (0, "usage:"), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("trian", "Did you mean train?"),
+        ("serve --model-lora-path x --prot 1", "Did you mean --port?"),
+        ("serve", "--model_lora_path is required"),
+        ("serve --model_lora_path x --load_bits 7", "load_bits"),
+        ("chat --model_lora_path smol-omin hi", "Did you mean smol-omni?"),
+        ("train --dataset_path x --lerning_rate 1", "Did you mean --learning_rate?"),
+        ("train --config digts", "Did you mean digits?"),
+        ("train --dataset_path x --lora_r many", "lora_r"),
+        ("train --dataset_path x", "--output_dir"),
+        ("train --dataset_path x --output_dir y --model_name_or_path ./nothing", "does not exist"),
+        ("upload -r a/b -m .", "has no multi_token.json"),
+    ],
+)
+def test_a_mistake_gives_one_line_and_a_failure(command, message, capsys):
+    assert main(command.split()) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_flags_override_a_recipe_as_windows_saves_it(recipe, tmp_path):
+    text = yaml.safe_dump({**recipe, "lora_r": 2}) + "learning_rate: 1e-3\nsave_strategy: no\n"
+    (tmp_path / "recipe.yaml").write_bytes(text.replace("\n", "\r\n").encode("utf-16"))
+    assert (
+        main(
+            [
+                "train",
+                "--config",
+                str(tmp_path / "recipe.yaml"),
+                "--lora-r=3",
+                "--max-steps",
+                "1",
+                "--output_dir",
+                str(tmp_path / "out"),
+            ]
+        )
+        == 0
+    )
+    assert json.loads((tmp_path / "out/adapter_config.json").read_text())["r"] == 3
+    assert json.loads((tmp_path / "out/trainer_state.json").read_text())["global_step"] == 1
+    (tmp_path / "recipe.yaml").write_text(text + "lora_r: 4\n")
+    with pytest.raises(multi_token.MultiTokenError, match="lora_r is set twice"):
+        read_recipe(str(tmp_path / "recipe.yaml"))
+
+
+def test_every_shipped_recipe_has_valid_settings():
+    for file in shipped("configs").glob("*.yaml"):
+        settings, _ = split_values({"dataset_path": "rows.jsonl", **read_recipe(file.stem)})
+        assert settings.model_name_or_path or settings.model_lora_path, file
+
+
+@pytest.mark.parametrize(
+    ("sense", "file", "key"), [("whisper", "low.wav", "speech_audios"), ("clip", "red.png", "images")]
+)
+def test_the_7b_recipes_run_in_two_stages_on_tiny_models(lm, encoder, data, tmp_path, monkeypatch, sense, file, key):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "rows.csv").write_text(f"{key},answer\n" + f"{data / file},red\n" * 3)
+    small = {
+        "model_name_or_path": lm("mistral"),
+        "encoder_name_or_path": encoder(sense),
+        "dataset_path": "rows.csv",
+        "prompt": "What?",
+    }
+    for stage in (1, 2):
+        folder = train({**read_recipe(f"mistral_7b_{sense}_stage{stage}"), **small, "max_steps": 2})
+        assert (folder / "adapter_model.safetensors").exists() == (stage == 2)
+    assert len(multi_token.load(folder).processor.modalities) == 1
+
+
+def test_chat_answers_once_or_holds_a_conversation(trained, data, capsys, monkeypatch):
+    command = ["chat", "--model_lora_path", str(trained)]
+    assert main([*command, "<image><speech>", str(data / "red.png"), str(data / "low.wav")]) == 0
+    assert capsys.readouterr().out == "red low\n"
+    typed = f"<image> What is this?\nmissing.png\n<image> What is this?\n'{data / 'blue.png'}'\n/new\nWhat is this?\n"
+    monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
+    assert main(command) == 0
+    printed = capsys.readouterr()
+    assert "no such file" in printed.err
+    assert "blue\n> > this <sensor>\n" in printed.out
+
+
+def test_the_public_names():
+    assert sorted(multi_token.__all__) == ["Modality", "MultiTokenError", "load", "register_modality"]
+    assert all(getattr(multi_token, name) for name in multi_token.__all__)

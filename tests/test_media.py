@@ -1,0 +1,230 @@
+import base64
+import io
+import json
+import random
+
+import av
+import numpy as np
+import pytest
+import soundfile
+import tiny
+from PIL import Image
+
+from multi_token.errors import InputError, TooLargeError
+from multi_token.media import limits
+from multi_token.media.audio import decode_audio
+from multi_token.media.image import decode_image
+from multi_token.media.source import Access, content_hash
+from multi_token.media.video import decode_video
+
+
+def saved(image, format="PNG", **options):
+    image.save(file := io.BytesIO(), format, **options)
+    return file.getvalue()
+
+
+def compressed(format, codec, layout="stereo"):
+    with av.open(file := io.BytesIO(), "w", format=format) as container:
+        stream = container.add_stream(codec, rate=48_000, layout=layout)
+        samples = np.tile(tiny.tone(440, 1, 48_000), (len(av.AudioLayout(layout).channels), 1))
+        frame = av.AudioFrame.from_ndarray(samples, format="fltp", layout=layout)
+        frame.sample_rate = 48_000
+        container.mux([*stream.encode(frame), *stream.encode()])
+    return file.getvalue()
+
+
+def test_every_reference_file_decodes_as_expected(shared):
+    for name, expected in json.loads((shared / "formats/expected.json").read_text()).items():
+        content = (shared / "formats" / name).read_bytes()
+        if expected["kind"] == "image":
+            image = decode_image(content)
+            assert (image.mode, image.size) == ("RGB", (expected["width"], expected["height"])), name
+            assert np.ptp(np.asarray(image)) > 50, name
+        elif expected["kind"] == "audio":
+            samples = decode_audio(content, expected["sample_rate"])
+            assert len(samples) / expected["sample_rate"] == pytest.approx(expected["duration_s"], abs=0.1), name
+            rms, tolerance = np.sqrt(np.mean(samples**2)), 0.03 if expected["channels"] == 1 else 0.3
+            assert rms == pytest.approx(expected["rms"], rel=tolerance, abs=1e-4), name
+        else:
+            totals = []
+            frames = decode_video(content, 1, lambda total, _, totals=totals: totals.append(total) or [total - 1])
+            assert (totals[-1], frames[0].size) == (expected["frames"], (expected["width"], expected["height"])), name
+    upright = [
+        np.asarray(decode_image((shared / f"formats/image/exif_orientation_{n}.jpg").read_bytes()), float)
+        for n in range(1, 9)
+    ]
+    assert all(np.abs(picture - upright[0]).mean() < 5 for picture in upright)
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF"])
+def test_a_photo_comes_out_upright(format):
+    stored, exif = Image.new("RGB", (64, 32), "blue"), Image.Exif()
+    stored.paste("red", (0, 0, 32, 32))
+    exif[0x0112] = 6
+    image = decode_image(saved(stored, format, exif=exif.tobytes()))
+    assert image.size == (32, 64)
+    assert image.getpixel((16, 8))[0] > 200 > image.getpixel((16, 56))[0]
+
+
+def test_transparency_lands_on_white():
+    clear = Image.new("RGBA", (4, 4), (0, 0, 0, 0))
+    clear.putpixel((0, 0), (0, 0, 0, 255))
+    palette = Image.new("P", (4, 4), 1)
+    palette.putpalette([0] * 6)
+    palette.putpixel((0, 0), 0)
+    for content in (saved(clear), saved(clear.convert("LA")), saved(palette, transparency=1)):
+        image = decode_image(content)
+        assert (image.getpixel((0, 0)), image.getpixel((2, 2))) == ((0, 0, 0), (255, 255, 255))
+
+
+def test_deep_grey_and_cmyk_keep_their_tones():
+    for values, expected in (([0, 32896, 65535], [0, 128, 255]), ([0, 512, 1023], [0, 128, 255])):
+        image = decode_image(saved(Image.fromarray(np.array([values], np.uint16))))
+        assert np.asarray(image)[0, :, 0].tolist() == expected
+    cyan = decode_image(saved(Image.new("CMYK", (8, 8), (255, 0, 0, 0)), "JPEG")).getpixel((4, 4))
+    assert cyan == pytest.approx((0, 255, 255), abs=3)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: tiny.wav(seconds=1, rate=8_000),
+        lambda: tiny.wav(seconds=1, rate=44_100, format="FLAC"),
+        lambda: tiny.wav(seconds=1, rate=44_100, format="MP3"),
+        lambda: compressed("webm", "libopus"),
+        lambda: compressed("mp4", "aac"),
+        lambda: compressed("matroska", "flac", "7.1"),
+        lambda: {"array": tiny.tone(440, 1, 22_050).tolist(), "sampling_rate": 22_050},
+        lambda: (np.stack([tiny.tone(440, 1, 8_000) * 32_767] * 2).astype(np.int16), 8_000),
+    ],
+)
+def test_audio_keeps_its_pitch_length_and_level(make):
+    samples = decode_audio(make(), 16_000)
+    assert len(samples) == pytest.approx(16_000, abs=1_600)
+    assert np.abs(np.fft.rfft(samples, 16_000)).argmax() == 440
+    assert samples.std() == pytest.approx(0.35, abs=0.04)
+
+
+def test_empty_audio_is_an_error():
+    with pytest.raises(InputError, match="empty"):
+        decode_audio(tiny.wav(seconds=0), 16_000)
+
+
+def levels(frames):
+    return [round(frame.getpixel((20, 20))[1] / 8) for frame in frames]
+
+
+@pytest.mark.parametrize(("format", "codec"), [("mp4", "libx264"), ("webm", "libvpx-vp9")])
+def test_video_frames_are_evenly_spaced_and_repeat_when_few(format, codec):
+    assert levels(decode_video(tiny.video(24, format, codec), 4)) == [3, 9, 15, 21]
+    assert levels(decode_video(tiny.video(3, format, codec), 8)) == [0, 0, 0, 1, 1, 2, 2, 2]
+
+
+def test_a_long_video_gives_the_same_frames_by_seeking():
+    assert levels(decode_video(tiny.video(1_200), 4)) == [index % 32 for index in (150, 450, 750, 1050)]
+
+
+def test_a_rotated_video_comes_out_upright():
+    (frame,) = decode_video(tiny.video(2, rotation=-90), 1)
+    assert frame.size == (32, 64)
+    assert frame.getpixel((29, 2))[0] > 200  # Turned clockwise, the top left corner is at the top right.
+
+
+def test_a_cut_off_video_gives_the_frames_that_decode():
+    whole = tiny.video(30, "webm", "libvpx-vp9")
+    found = levels(decode_video(whole[: len(whole) - 400], 8))
+    assert len(found) == 8
+    assert found == sorted(found)
+    assert found[-1] < 28
+    with pytest.raises(InputError):
+        decode_video(whole[:200], 8)
+
+
+def test_a_playlist_cannot_make_the_decoder_read_other_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "secret.wav").write_bytes(tiny.wav())
+    with pytest.raises(InputError):
+        decode_audio(b"ffconcat version 1.0\nfile secret.wav\n", 16_000)
+
+
+@pytest.mark.parametrize(
+    ("limit", "attempt"),
+    [
+        ("MAX_PIXELS", lambda: decode_image(tiny.png()[:60])),  # Refused by its header alone.
+        ("MAX_SECONDS", lambda: decode_audio(tiny.wav(seconds=3), 16_000)),
+        ("MAX_FRAMES", lambda: decode_video(tiny.video(), 2)),
+        ("MAX_FRAME_PIXELS", lambda: decode_video(tiny.video(), 2)),
+        ("MAX_BYTES", lambda: Access().read(__file__)),
+        ("MAX_ASPECT_RATIO", lambda: decode_image(tiny.png(size=(30, 2)))),
+    ],
+)
+def test_limits_are_enforced(monkeypatch, limit, attempt):
+    monkeypatch.setattr(limits, limit, 2)
+    with pytest.raises(TooLargeError, match="limit"):
+        attempt()
+
+
+def test_every_way_of_naming_an_item_gives_its_bytes(tmp_path):
+    (tmp_path / "in").mkdir()
+    (file := tmp_path / "in" / "é.wav").write_bytes(content := tiny.png())
+    uri = "data:image/png;base64," + base64.encodebytes(content).decode()
+    for item in (
+        "in/é.wav",
+        "in\\e\u0301.wav",
+        file,
+        file.as_uri(),
+        uri,
+        {"path": "in/é.wav", "bytes": None},
+        {"bytes": content},
+    ):
+        assert Access(tmp_path).read(item) == content
+
+
+def test_the_hash_tells_shapes_and_rates_apart():
+    samples = tiny.tone()
+    contents = [
+        Image.new("L", (12, 8)),
+        Image.new("L", (8, 12)),
+        np.zeros((12, 8)),
+        np.zeros((8, 12)),
+        (samples, 8_000),
+        (samples, 16_000),
+    ]
+    assert len({content_hash(content) for content in contents}) == len(contents)
+
+
+def damaged(content, chooser):
+    altered = bytearray(content[: chooser.randrange(len(content))] if chooser.random() < 0.4 else content)
+    for _ in range(chooser.randint(0, 6) if altered else 0):
+        altered[chooser.randrange(min(len(altered), chooser.choice([64, 10**9])))] = chooser.randrange(256)
+    return bytes(altered)
+
+
+def test_damaged_media_give_a_result_or_our_own_error(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_PIXELS", 10**6)
+    chooser, outcomes = random.Random(0), set()
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 255, (32, 32, 3), np.uint8))
+    soundfile.write(ogg := io.BytesIO(), tiny.tone(), 16_000, format="OGG")
+    cases = [
+        (decode_image, saved(noise, format)) for format in ("PNG", "JPEG", "GIF", "WEBP", "TIFF", "BMP", "AVIF", "HEIF")
+    ]
+    sounds = (
+        tiny.wav(),
+        tiny.wav(format="FLAC"),
+        tiny.wav(format="MP3"),
+        ogg.getvalue(),
+        compressed("webm", "libopus"),
+        compressed("mp4", "aac"),
+    )
+    cases += [(lambda content: decode_audio(content, 16_000), sound) for sound in sounds]
+    cases += [
+        (lambda content: decode_video(content, 4), clip) for clip in (tiny.video(), tiny.video(12, "webm", "libvpx"))
+    ]
+    for decode, content in cases:
+        for _ in range(60):
+            try:
+                outcomes.add(type(decode(damaged(content, chooser))))
+            except InputError as error:
+                assert "\n" not in str(error)
+                outcomes.add(InputError)
+    assert outcomes == {Image.Image, np.ndarray, list, InputError}

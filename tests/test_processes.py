@@ -1,0 +1,168 @@
+"""Training in processes of its own: several ranks, signals and kills."""
+
+import importlib.util
+import multiprocessing
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+import yaml
+from serving_tools import wait_until
+from test_training import SGD, history, weights
+
+import multi_token
+from multi_token.cli.main import main
+from multi_token.training.run_folder import saved_checkpoints
+from multi_token.training.train import train
+
+SCRIPT = Path(__file__).parents[1] / "scripts/train_model.py"
+
+
+def write_recipe(folder, values):
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(values))
+    return str(folder / "recipe.yaml")
+
+
+def two_ranks(folder, values, launcher="torchrun"):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    start = ["torch.distributed.run", "--nproc_per_node", "2", "--master_addr", "127.0.0.1", "--master_port", port]
+    environment = {
+        **os.environ,
+        "GLOO_SOCKET_IFNAME": "lo",
+        "CUDA_VISIBLE_DEVICES": "",
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+    }
+    command = [sys.executable, "-m", *start, SCRIPT, "--config", write_recipe(folder, values)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr[-6000:]
+    return Path(values["output_dir"])
+
+
+@pytest.fixture
+def uneven(recipe, data, tmp_path):
+    """With one row a rank, the steps pit text against a photo and a clip against a photo, in some order."""
+    photo = tiny.row("<image>", "red", images=[str(data / "red.png")])
+    rows = [
+        photo,
+        tiny.row("What?", "a much longer answer"),
+        tiny.row("<speech>", "low", speech_audios=[str(data / "low.wav")]),
+        tiny.row("red?", "no"),
+    ]
+    rows = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
+    return {
+        **recipe,
+        **SGD,
+        "dataset_path": rows,
+        "eval_dataset_path": recipe["dataset_path"],
+        "per_device_eval_batch_size": 2,
+        "save_steps": 1,
+        "max_steps": 6,
+    }
+
+
+ENGINES = {
+    "ddp": {},
+    "ddp, projectors only": {"pretrain_projectors": True, "gradient_checkpointing": True},
+    "fsdp": {"fsdp": True, "fsdp_config": "configs/fsdp.json"},
+    **{
+        f"{name}{', projectors only' * frozen}": {
+            "deepspeed": f"configs/{name}.json",
+            "pretrain_projectors": frozen,
+            "optim": "adamw_torch",
+            "learning_rate": 1e-3,
+            "adam_epsilon": 1e-3,
+        }
+        for name in ("zero2", "zero3", "zero3_offload")
+        for frozen in (False, True)
+    },
+}
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_two_ranks_give_the_weights_of_one(uneven, tmp_path, engine):
+    if "zero" in engine and not importlib.util.find_spec("deepspeed"):
+        pytest.skip("DeepSpeed is not installed")
+    settings = {**uneven, **ENGINES[engine]}
+    alone = {key: value for key, value in settings.items() if key not in ("fsdp", "fsdp_config", "deepspeed")}
+    one = train({**alone, "output_dir": str(tmp_path / "one"), "use_cpu": True})
+    two = two_ranks(tmp_path, {**settings, "per_device_train_batch_size": 1, "output_dir": str(tmp_path / "two")})
+    torch.testing.assert_close(weights(two), weights(one), atol=2e-5, rtol=1e-3)
+    assert history(two, "eval_loss") == pytest.approx(history(one, "eval_loss"), abs=1e-3)
+    assert [path.name for path in saved_checkpoints(two)] == ["checkpoint-5", "checkpoint-6"]
+    multi_token.load(two / "checkpoint-5")
+    if engine in ("ddp", "fsdp", "zero3"):
+        finished = {key: value.clone() for key, value in weights(two).items()}
+        (two / "multi_token.json").unlink()
+        (two / "checkpoint-6").rename(tmp_path / "aside")
+        two_ranks(tmp_path, {**settings, "per_device_train_batch_size": 1, "output_dir": str(two)})
+        torch.testing.assert_close(weights(two), finished, atol=1e-7, rtol=0)
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts the train command from a process that has done the imports, so that a start takes no time."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["multi_token.training.train", "peft", "test_processes"])
+
+    def started(values):
+        process = context.Process(target=run_command, args=(["train", "--config", write_recipe(tmp_path, values)],))
+        process.start()
+        return process
+
+    return started
+
+
+def run_command(arguments):
+    sys.exit(main(arguments))
+
+
+def last_step(folder):
+    return max((int(path.name[11:]) for path in saved_checkpoints(folder)), default=0)
+
+
+def test_twenty_kills_at_random_moments_lose_nothing(recipe, start, tmp_path):
+    settings = {
+        **recipe,
+        "max_steps": 150,
+        "save_steps": 1,
+        "lora_dropout": 0.1,
+        "feature_cache_dir": str(tmp_path / "cache"),
+    }
+    folder, chooser, during_a_save = tmp_path / "killed", random.Random(0), 0
+    for _ in range(20):
+        before, process = last_step(folder), start({**settings, "output_dir": str(folder)})
+        wait_until(lambda before=before: last_step(folder) > before)
+        time.sleep(chooser.uniform(0, 0.1))
+        process.kill()
+        process.join()
+        during_a_save += (folder / ".partial").exists()
+        for checkpoint in folder.glob("checkpoint-*"):
+            multi_token.load(checkpoint)
+    assert during_a_save
+    assert last_step(folder) < 150
+    unbroken = train({**settings, "save_steps": 150, "output_dir": str(tmp_path / "unbroken")})
+    resumed = train({**settings, "output_dir": str(folder)})
+    torch.testing.assert_close(weights(resumed), weights(unbroken), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_first(recipe, start, tmp_path, number):
+    cache, folder = tmp_path / "cache", tmp_path / "out"
+    process = start(
+        {**recipe, "max_steps": 10**6, "save_steps": 10**6, "feature_cache_dir": str(cache), "output_dir": str(folder)}
+    )
+    wait_until(cache.exists)  # The first step has begun.
+    os.kill(process.pid, number)
+    process.join(60)
+    assert process.exitcode == 1
+    assert not (folder / "multi_token.json").exists()
+    multi_token.load(*saved_checkpoints(folder))

@@ -1,0 +1,333 @@
+import base64
+import http.client
+import io
+import json
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+import types
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import openai
+import pytest
+import tiny
+import torch
+from serving_tools import data_uri, mock_server, post, running, send, wait_until
+
+import multi_token
+
+CHAT = "/v1/chat/completions"
+RED = tiny.row("<image> What is this?", images=[data_uri(tiny.png())])
+ENDLESS = {**tiny.row("red"), "max_tokens": 480, "logit_bias": {"2": -100, "4": -100, "100": 50}}
+
+
+@pytest.fixture(scope="module")
+def server(trained, data):
+    with running(trained, media_root=data, max_body_mb=1, max_items=4) as started:
+        yield started
+
+
+def client_of(server):
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+
+
+def ask(server, content="What is this?", **options):
+    return client_of(server).chat.completions.create(
+        model="any", messages=[{"role": "user", "content": content}], **options
+    )
+
+
+def gate(server):
+    """Makes each step of the engine wait for a permit."""
+    permits, real = threading.Semaphore(0), server.service.engine.step
+    server.service.engine.step = lambda: permits.acquire(timeout=30) and real()
+    return permits
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_generate_answers_the_training_rows(trained, data, plain):
+    with running(trained, media_root=data, plain=plain) as server:
+        assert post(server, "/health") == (200, {"status": "ok", "engine": "plain" if plain else "batching"})
+        for row in map(json.loads, (data / "train.jsonl").open()):
+            status, answer = post(server, "/generate", {**row, "repetition_penalty": 1.01, "max_new_tokens": 512})
+            assert (status, answer["output"], answer["finish_reason"]) == (200, row["messages"][1]["content"], "stop")
+            assert answer["reference"] == answer["output"]
+
+
+def test_the_budget_shrinks_to_the_context(server):
+    _, answer = post(server, CHAT, {**ENDLESS, "max_tokens": 512})
+    assert (answer["choices"][0]["finish_reason"], answer["usage"]["total_tokens"]) == ("length", 512)
+
+
+def test_the_openai_client_sends_every_kind_of_part(server, data):
+    question, sound = {"type": "text", "text": "What is this? "}, (data / "high.wav").read_bytes()
+    photo = [
+        {"type": "image_url", "image_url": {"url": data_uri(tiny.png("blue"))}},
+        {"type": "text", "text": " What is this?"},
+    ]
+    inline = [
+        question,
+        {"type": "input_audio", "input_audio": {"data": base64.b64encode(sound).decode(), "format": "wav"}},
+    ]
+    by_url = [question, {"type": "audio_url", "audio_url": {"url": "low.wav"}}]
+    assert [ask(server, parts).choices[0].message.content for parts in (photo, inline, by_url)] == [
+        "blue",
+        "high",
+        "low",
+    ]
+    assert [model.id for model in client_of(server).models.list()] == ["trained"]
+    plain = ask(server, "What is <image>?", max_completion_tokens=1).usage
+    messages = [{"role": "system", "content": "red"}, {"role": "user", "content": "What is <image>?"}]
+    assert (
+        client_of(server).chat.completions.create(model="", messages=messages).usage.prompt_tokens > plain.prompt_tokens
+    )
+    assert plain.completion_tokens == 1
+
+
+def test_video_and_documents_go_through_the_openai_route(lm, encoder, tmp_path):
+    tiny.build(
+        lm(),
+        {"builder": "video", "encoder": encoder("clip")},
+        {"builder": "document", "encoder": encoder("bert")},
+        save_to=tmp_path,
+    )
+    with running(tmp_path) as server:
+        bare = ask(server, "").usage.prompt_tokens
+        assert (
+            ask(server, [{"type": "video_url", "video_url": {"url": data_uri(tiny.video())}}]).usage.prompt_tokens
+            == bare + 32
+        )
+        assert ask(server, "<document>", extra_body={"documents": ["some text"]}).usage.prompt_tokens == bare + 4
+        assert post(server, "/generate", tiny.row("<document>", documents=[{"path": __file__}]))[0] == 400
+
+
+def test_a_stream_joins_to_the_unstreamed_choices(server):
+    options = {
+        "n": 3,
+        "temperature": 2,
+        "seed": 7,
+        "max_tokens": 40,
+        "logprobs": True,
+        "top_logprobs": 2,
+        "presence_penalty": 1,
+        "frequency_penalty": 1,
+    }
+    whole = ask(server, "你好", **options)
+    *chunks, last = ask(server, "你好", **options, stream=True, stream_options={"include_usage": True})
+    for choice in whole.choices:
+        own = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
+        assert "".join(part.delta.content or "" for part in own) == choice.message.content
+        assert [entry.bytes for part in own if part.logprobs for entry in part.logprobs.content] == [
+            entry.bytes for entry in choice.logprobs.content
+        ]
+        assert own[-1].finish_reason == choice.finish_reason
+    assert len({choice.message.content for choice in whole.choices}) > 1
+    assert last.usage.total_tokens == whole.usage.total_tokens
+
+
+def test_logprobs_are_the_models_own_and_stop_cuts_the_answer(server, trained):
+    expected = tiny.logits_of(multi_token.load(trained), tiny.row("What is this?"))[-1].log_softmax(-1).topk(3).values
+    first = ask(server, logprobs=True, top_logprobs=3).choices[0].logprobs.content[0]
+    assert [entry.logprob for entry in first.top_logprobs] == pytest.approx(expected.tolist(), abs=1e-3)
+    assert ask(server, stop="s <sen").choices[0].message.content == "thi"
+
+
+def test_a_json_schema_is_followed_with_chinese_and_emoji(server):
+    schema = {
+        "type": "object",
+        "properties": {"a": {"enum": ["你好🫠"]}, "b": {"type": "boolean"}},
+        "required": ["a", "b"],
+        "additionalProperties": False,
+    }
+    options = {
+        "response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}},
+        "max_tokens": 80,
+    }
+    whole = ask(server, **options).choices[0]
+    assert (json.loads(whole.message.content)["a"], whole.finish_reason) == ("你好🫠", "stop")
+    assert (
+        "".join(chunk.choices[0].delta.content or "" for chunk in ask(server, **options, stream=True))
+        == whole.message.content
+    )
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status", "message"),
+    [
+        ("/generate", b"{", 400, "not valid JSON"),
+        ("/generate", b"[]", 400, "JSON object"),
+        ("/generate", b"[" * 10**5, 413, "nested"),
+        ("/generate", b" " * 1_100_000, 413, "1 MB"),
+        ("/generate", {"messages": "hi"}, 400, "messages must be a list"),
+        ("/generate", {**RED, "images": []}, 400, "1 <image> placeholder(s), but images has 0"),
+        ("/generate", {**RED, "images": [data_uri(b"junk")]}, 400, "images[0]: it is not an image"),
+        ("/generate", {**RED, "images": [7]}, 400, "images[0]"),
+        ("/generate", {**RED, "images": ["a\0b"]}, 400, "images[0]"),
+        ("/generate", {**RED, "images": [{"dataset_args": {}, "idx": 0}]}, 400, "dataset references"),
+        ("/generate", tiny.row("<image>" * 5, images=["red.png"] * 5), 413, "limit is 4"),
+        ("/generate", tiny.row("x" * 600), 400, "context holds 512"),
+        ("/generate", tiny.row("\ud800"), 400, "Unicode"),
+        ("/generate", {**RED, "temperature": -1}, 400, "temperature"),
+        ("/generate", {**RED, "top_k": True}, 400, "top_k"),
+        ("/generate", {**RED, "temprature": 1}, 400, "Did you mean temperature"),
+        (CHAT, {**RED, "tools": []}, 400, "'tools' is not supported"),
+        (CHAT, {**RED, "max_tokens": 1, "max_completion_tokens": 2}, 400, "differ"),
+        (CHAT, {**RED, "logit_bias": {"99999": 1}}, 400, "no token 99999"),
+        (
+            CHAT,
+            {**RED, "response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}},
+            400,
+            "response_format",
+        ),
+        (CHAT, tiny.row([{"type": "video_url", "video_url": {"url": "a"}}]), 400, "takes no video"),
+        (CHAT, tiny.row("red", "blue"), 400, "must be the user's"),
+        ("/nothing", {}, 404, "not found"),
+        ("/generate", None, 405, "not allowed"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_a_bad_request_gets_a_json_error_and_the_next_one_works(server, path, body, status, message):
+    got, answer = post(server, path, body)
+    assert (got, answer["error"].keys()) == (status, {"message", "type"})
+    assert message in answer["error"]["message"]
+    assert post(server, "/generate", RED)[1]["output"] == "red"
+    assert server.service.active == 0
+
+
+def test_a_huge_body_is_refused_by_its_header(server):
+    connection = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=30)
+    connection.request("POST", "/generate", headers={"Content-Length": str(10**10)})
+    response = connection.getresponse()
+    assert (response.status, "--max_body_mb" in json.load(response)["error"]["message"]) == (413, True)
+
+
+def test_an_encoder_that_raises_fails_only_its_request(trained):
+    with running(trained) as server, ThreadPoolExecutor(3) as clients:
+        picture = server.service.processor.modalities["image"]
+        real, black = picture.encode, picture.decode(tiny.png("black"))
+        picture.encode = lambda items: 1 / 0 if any((item == black).all() for item in items) else real(items)
+        requests = [{**RED, "images": [data_uri(tiny.png(colour))]} for colour in ("red", "black", "blue")]
+        answers = list(clients.map(lambda request: post(server, "/generate", request), requests))
+        assert [(status, answer.get("output")) for status, answer in answers] == [
+            (200, "red"),
+            (400, None),
+            (200, "blue"),
+        ]
+        assert server.service.active == 0
+
+
+def test_sixteen_staggered_clients_get_their_answers_alone(server, trained, data):
+    alone = multi_token.load(trained)
+    clips = [tiny.wav(100 * index + 100, 0.2 + index / 8) for index in range(16)]
+    texts = ["low " * index + "<speech>" + "<image>" * (index % 2) for index in range(16)]
+
+    def request(index):
+        time.sleep(index * 0.003)
+        row = tiny.row(texts[index], speech_audios=[data_uri(clips[index])], images=["blue.png"] * (index % 2))
+        return post(server, "/generate", {**row, "repetition_penalty": 3})[1]["output"]
+
+    with ThreadPoolExecutor(16) as clients:
+        for index, answer in enumerate(clients.map(request, range(16))):
+            media = {"speech_audios": [clips[index]], "images": [data / "blue.png"] * (index % 2)}
+            assert answer == alone.chat(texts[index], **media, repetition_penalty=3, max_new_tokens=16)
+
+
+def test_a_full_queue_gives_429_and_a_stop_finishes_what_was_accepted(trained):
+    with ThreadPoolExecutor(3) as clients, running(trained, max_batch_size=1, max_queue=1) as server:
+        permits = gate(server)
+        accepted = [clients.submit(post, server, "/generate", RED) for _ in range(2)]
+        wait_until(lambda: server.service.active == 2)
+        with send(server, "/generate", RED) as refused:
+            assert (refused.status, refused.headers["Retry-After"]) == (429, "1")
+        assert b'multi_token_requests_total{route="/generate",status="429"} 1' in send(server, "/metrics").read()
+        clients.submit(lambda: (wait_until(lambda: server.service.closing), permits.release(100)))
+    assert [future.result()[1]["output"] for future in accepted] == ["red", "red"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_frees_its_slot(trained, stream):
+    with running(trained) as server:
+        permits, body = gate(server), json.dumps({**ENDLESS, "stream": stream}).encode()
+        with socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2]))) as client:
+            client.sendall(
+                f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body
+            )
+            permits.release(2)
+            wait_until(lambda: any(len(one.completion.tokens) == 2 for one in server.service.engine.running))
+            completion = server.service.engine.running[0].completion
+        wait_until(lambda: completion.cancelled)
+        permits.release()
+        wait_until(lambda: server.service.active == 0)
+        assert (completion.finish_reason, len(completion.tokens)) == ("cancelled", 2)
+
+
+def test_the_api_key_and_the_host_check(server, trained):
+    assert post(server, "/generate", RED, Host="rebound.example")[0] == 403
+    assert post(server, "/generate", RED, Origin="http://other.example")[0] == 403
+    assert post(server, "/generate", RED, Origin=server.url)[0] == 200
+    with running(trained, api_key="secret") as locked:
+        statuses = [
+            post(locked, "/generate", RED, Authorization=given)[0] for given in ("", "Bearer é", "Bearer secret")
+        ]
+        assert statuses == [401, 401, 200]
+        assert [send(locked, path).status for path in ("/health", "/", "/metrics", "/v1/models")] == [
+            200,
+            200,
+            401,
+            401,
+        ]
+
+
+def test_the_script_serves_without_warnings_and_sigterm_finishes_a_stream(trained):
+    script = Path(__file__).parents[1] / "scripts/serve_model.py"
+    command = [sys.executable, script, "--model_lora_path", trained, "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            server = types.SimpleNamespace(url=next(line for line in process.stdout if "Serving" in line).split()[-1])
+            assert (
+                post(
+                    server,
+                    "/generate",
+                    tiny.row("What is this? <speech>", speech_audios=[data_uri(tiny.wav(200, 0.7))]),
+                )[1]["output"]
+                == "low"
+            )
+            with send(server, CHAT, {**ENDLESS, "stream": True}) as stream:
+                process.send_signal(signal.SIGTERM)
+                assert b'"finish_reason": "length"' in stream.read()
+            assert process.wait(60) == 0
+            assert "warn" not in process.stderr.read().lower()
+        finally:
+            process.kill()
+
+
+def test_vllm_gets_the_spliced_prompt_and_its_failures_are_gateway_errors(trained):
+    model, behaviour, received = multi_token.load(trained), ["answer"], []
+
+    def respond(request):
+        received.append(json.loads(request.body))
+        tokens = [*model.processor.prompter.tokenizer.encode("你 red"), 4][: 2 if behaviour == ["cut"] else None]
+        if behaviour == ["slow"]:
+            time.sleep(1.5)
+        events = "".join(f"data: {json.dumps({'choices': [{'token_ids': [token]}]})}\n\n" for token in tokens)
+        request.reply(500 if behaviour == ["broken"] else 200, events.encode())
+
+    with mock_server(respond) as backend, running(trained, vllm_url=backend.url, vllm_timeout=1) as server:
+        assert post(server, "/generate", RED)[1]["output"] == "你 red"
+        prompt = tiny.prompt_of(model, RED)
+        expected = model.prepare_inputs_labels_for_multimodal(torch.tensor([prompt.ids]), [prompt.spans], 0)[0][0]
+        torch.testing.assert_close(
+            torch.load(io.BytesIO(base64.b64decode(received[0]["prompt_embeds"]))), expected.cpu()
+        )
+        assert (
+            "typical_p is not supported" in post(server, "/generate", {**RED, "typical_p": 0.5})[1]["error"]["message"]
+        )
+        for behaviour[0], status in (("slow", 504), ("broken", 502), ("cut", 502)):
+            assert post(server, "/generate", RED)[0] == status
+        backend.shutdown()
+        backend.server_close()
+        assert post(server, CHAT, {**RED, "stream": True})[0] == 502
