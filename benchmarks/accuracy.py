@@ -14,6 +14,7 @@ from multi_token.training.settings import read_recipe
 from multi_token.training.train import train
 
 BOTH = "<image> Which flower is this, and what is being said? <speech>"
+VALIDATION_ROWS = {"digits": 270, "flowers": 200}  # Cut from train. The recipes were settled on these.
 # Name -> (dataset, modality, training rows, steps). Short runs: they show that an encoder works, not its best.
 ENCODERS: dict[str, tuple[str, dict[str, Any], int, int]] = {
     "siglip": ("flowers", {"builder": "image", "encoder": "google/siglip-base-patch16-224", "pooling": "cls"}, 160, 70),
@@ -76,6 +77,10 @@ def run(name: str, data: Path, work: Path) -> None:
         training = {part: rows_of(data, part, "train") for part in parts}
         if len(parts) > 1:
             recipe["dataset_weights"] = [0.3, 0.3, 0.75]
+        else:
+            random.Random(0).shuffle(training[name])
+            write_rows(work / "rows" / name / "validation.jsonl", training[name][: VALIDATION_ROWS[name]])
+            del training[name][: VALIDATION_ROWS[name]]
     files = [write_rows(work / "rows" / name / f"{part}.jsonl", rows) for part, rows in training.items()]
     started = time.monotonic()
     model = train({**recipe, "dataset_path": files, "output_dir": str(work / name), "overwrite_output_dir": True})

@@ -22,14 +22,12 @@ from multi_token.decoding.completion import Completion
 from multi_token.decoding.options import SamplingOptions
 from multi_token.decoding.sampler import Sampler
 from multi_token.engine.base import Engine
-from multi_token.engine.caches import MediaCache
 from multi_token.engine.startup import create_engine
 from multi_token.errors import MultiTokenError
+from multi_token.feature_cache import FeatureCache
 from multi_token.layout import Layout
 from multi_token.model import MultimodalLM
 from multi_token.settings import LoadSettings, TableSettings
-
-_FEATURE_BYTES = 2e9  # Rows are gone through three times.
 
 
 def normalise(text: str) -> str:
@@ -66,7 +64,7 @@ def evaluate_checkpoint(
             raise MultiTokenError(f"{path} is a folder or the dataset itself. Give another file to write.")
         path.parent.mkdir(parents=True, exist_ok=True)
     model = load_model(loading)
-    model.processor.store = MediaCache(_FEATURE_BYTES)
+    model.processor.store = FeatureCache()
     data = Conversations(dataset_path, model.processor, table, usual_splits=("test", *VALIDATION_SPLITS))
     report = data.check()
     report.enforce(max_bad_rows)

@@ -29,6 +29,9 @@ class MultimodalLM(PreTrainedModel, GenerationMixin):
 
     _supports_sdpa = _supports_flash_attn = _supports_flex_attn = _supports_attention_backend = True
 
+    # Enabling it sets a flag on every layer inside that has one, and those are the LM's.
+    supports_gradient_checkpointing = True
+
     def __init__(self, lm: Any, projectors: Mapping[str, Projector], processor: Processor) -> None:
         super().__init__(PreTrainedConfig())  # The LM has checked its own configuration.
         self.config = lm.config

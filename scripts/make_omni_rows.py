@@ -14,7 +14,7 @@ import numpy as np
 import soundfile
 
 import multi_token
-from multi_token.engine.caches import MediaCache
+from multi_token.feature_cache import FeatureCache
 from multi_token.quickstart.spoken_digits import load_voices, speak
 
 SUBJECTS = {
@@ -56,7 +56,7 @@ def main() -> None:
     (output / "repeat.jsonl").write_text("".join(repeats))
 
     model, voices = multi_token.load("HuggingFaceTB/SmolVLM-256M-Instruct"), load_voices()
-    model.processor.store = MediaCache(1e9)
+    model.processor.store = FeatureCache()
     photos = [str((arguments.photos.parent / source["images"][0]).resolve()) for source in sample(arguments.photos, 4)]
     asked: list[tuple[str, list[str]]] = [(question, [photo]) for photo in photos for question in ABOUT_A_PHOTO]
     asked += [(form.format(subject), []) for form, subjects in SUBJECTS.items() for subject in subjects.split(", ")]

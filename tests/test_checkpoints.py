@@ -1,4 +1,5 @@
 import base64
+import hashlib
 import json
 import os
 import shutil
@@ -137,6 +138,10 @@ def test_export_is_an_ordinary_merged_model_and_still_a_checkpoint(trained, tmp_
     )
 
 
+def blob_id(content):
+    return hashlib.sha1(b"blob %d\0%s" % (len(content), content)).hexdigest()
+
+
 def mock_hub(files):
     commit = "a" * 40
 
@@ -155,12 +160,16 @@ def mock_hub(files):
             files.update({line["path"]: base64.b64decode(line["content"]) for line in lines})
             request.reply(200, {"commitUrl": f"{request.server.url}/me/model/commit/{commit}", "commitOid": commit})
         elif "/resolve/" in path and (name := path.split("/", 5)[5]) in files:
-            request.reply(200, files[name], **{"X-Repo-Commit": commit, "ETag": f'"{name}"'})
+            request.reply(200, files[name], **{"X-Repo-Commit": commit, "ETag": blob_id(files[name])})
         elif "/resolve/" in path:
             request.reply(404, **{"X-Error-Code": "EntryNotFound"})
         elif "/tree/" in path:
             request.reply(
-                200, [{"type": "file", "path": name, "size": len(data), "oid": name} for name, data in files.items()]
+                200,
+                [
+                    {"type": "file", "path": name, "size": len(data), "oid": blob_id(data)}
+                    for name, data in files.items()
+                ],
             )
         else:
             request.reply(200, {"id": "me/model", "sha": commit, "siblings": [{"rfilename": name} for name in files]})

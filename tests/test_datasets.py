@@ -153,7 +153,7 @@ def test_a_bad_or_ambiguous_file_gets_its_cause(check, name, content, message):
 
 def test_a_row_whose_limit_ends_inside_a_span_is_refused_not_cut(check):
     row = {"id": "two", **tiny.row("<image><image>", "x", images=["in/a.png", "in/b.png"])}
-    assert "(id two): It has 1" in check("a.jsonl", json.dumps(row).encode(), max_length=9).problems[0]
+    assert "(id two): It has 21 tokens" in check("a.jsonl", json.dumps(row).encode(), max_length=9).problems[0]
 
 
 def test_bad_rows_are_skipped_only_within_the_budget(check, folder, caplog):

@@ -93,7 +93,7 @@ def test_deep_grey_and_cmyk_keep_their_tones():
         lambda: tiny.wav(seconds=1, rate=44_100, format="MP3"),
         lambda: compressed("webm", "libopus"),
         lambda: compressed("mp4", "aac"),
-        lambda: compressed("matroska", "flac", "7.1"),
+        lambda: compressed("mp4", "aac", "7.1"),
         lambda: {"array": tiny.tone(440, 1, 22_050).tolist(), "sampling_rate": 22_050},
         lambda: (np.stack([tiny.tone(440, 1, 8_000) * 32_767] * 2).astype(np.int16), 8_000),
     ],

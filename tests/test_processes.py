@@ -31,7 +31,7 @@ def write_recipe(folder, values):
     return str(folder / "recipe.yaml")
 
 
-def two_ranks(folder, values, launcher="torchrun"):
+def two_ranks(folder, values):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
     start = ["torch.distributed.run", "--nproc_per_node", "2", "--master_addr", "127.0.0.1", "--master_port", port]
@@ -42,8 +42,10 @@ def two_ranks(folder, values, launcher="torchrun"):
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
     }
     command = [sys.executable, "-m", *start, SCRIPT, "--config", write_recipe(folder, values)]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr[-6000:]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr.partition("torch/distributed/elastic")[0][-6000:]
+    engine = "FSDP" if "fsdp" in values else "DeepSpeed" if "deepspeed" in values else "DDP"
+    assert f"2 processes, with {engine}" in done.stderr
     return Path(values["output_dir"])
 
 

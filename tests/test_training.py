@@ -13,10 +13,10 @@ import multi_token
 from multi_token.checkpoints import save
 from multi_token.cli.main import main
 from multi_token.errors import MultiTokenError
+from multi_token.feature_cache import FeatureCache
 from multi_token.modalities.image import Picture
 from multi_token.training import losses
 from multi_token.training.examples import EpochSampler
-from multi_token.training.feature_cache import FeatureCache
 from multi_token.training.train import train
 from multi_token.training.trainer import MultimodalTrainer
 
@@ -139,7 +139,7 @@ def test_accumulation_weighs_every_answer_token_the_same(run, data, tmp_path):
 @pytest.mark.parametrize("frozen", [False, True])
 def test_ways_to_save_time_or_memory_change_no_weight(run, variant, frozen):
     """At a batch size of 1 one of the batches has no media, and with the LM frozen nothing else to learn."""
-    settings = {**SGD, "pretrain_projectors": frozen, "per_device_train_batch_size": 1 if frozen else 3, "max_steps": 6}
+    settings = {**SGD, "pretrain_projectors": frozen, "per_device_train_batch_size": 1 if frozen else 6, "max_steps": 6}
     plain = weights(run("plain", **settings))
     torch.testing.assert_close(weights(run("variant", **settings, **variant)), plain, atol=1e-4, rtol=1e-3)
     start = weights(run("start", **{**settings, "learning_rate": 1e-20}))
@@ -257,7 +257,7 @@ def test_evaluation_plot_card_and_tensorboard(run, recipe):
 def test_distillation_is_the_kl_from_the_frozen_lm_reading_the_transcript(run, trained, lm, data, tmp_path):
     spoken = tiny.row("What is this? <speech>", "red low", speech_audios=[str(data / "low.wav")])
     settings = {"distill": True, "model_lora_path": str(trained), "max_steps": 1, "logging_steps": 1}
-    with pytest.raises(MultiTokenError, match="line 1.*transcripts"):
+    with pytest.raises(MultiTokenError, match="row 1.*transcripts"):
         run(**settings, dataset_path=tiny.write_jsonl(tmp_path / "rows.jsonl", [spoken]))
     folder = run(
         **settings, dataset_path=tiny.write_jsonl(tmp_path / "rows.jsonl", [{**spoken, "transcripts": ["low"]}])

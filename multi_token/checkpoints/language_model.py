@@ -113,8 +113,8 @@ def load_adapter(lm: Any, folder: Path, *, trainable: bool) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):
             config = LoraConfig.from_pretrained(str(folder))
-        # These fields make peft import or download what the file names.
-        if not isinstance(config, LoraConfig) or config.megatron_config or config.auto_mapping:
+        # With a Megatron configuration, peft would import a module that the file names.
+        if not isinstance(config, LoraConfig) or config.megatron_config:
             raise ValueError("it is not a plain LoRA adapter")
         config.inference_mode, config.base_model_name_or_path = not trainable, None
         stored = load_peft_weights(str(folder), device="cpu")

@@ -57,6 +57,7 @@ def open_checkpoint(name: str, *, projectors_only: bool = False) -> Blueprint:
     if config_file is None:
         saves = sorted(folder.glob("checkpoint-*"), key=lambda path: (len(path.name), path.name))
         hint = f" Its run has not finished, and the last save is {saves[-1]}." if saves else ""
+        hint = hint if local else " If it should have one, check that the hub can be reached."
         raise MultiTokenError(f"{name} is not a checkpoint: it has no {MANIFEST}.{hint}")
     source, revision = hub.locate(source, None, role="checkpoint")
     config = hub.load_part(AutoConfig, source, revision, what="a configuration")

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-
 from multi_token.checkpoints.load import load_model
 from multi_token.conversation import Turn, items_of, parse_conversation
 from multi_token.decoding.completion import Completion

@@ -68,7 +68,7 @@ def _ffmpeg_blocks(content: bytes) -> Iterator[Block]:
 
 def _join(blocks: Iterable[Block], rate: int) -> np.ndarray:
     """Resamples block by block, so that the limit on seconds holds whatever a header claims."""
-    pieces, seconds = [], 0.0
+    pieces, seconds, length = [], 0.0, 0
     for source_rate, run in itertools.groupby(blocks, key=lambda block: block[1]):
         if source_rate not in limits.SAMPLE_RATES:
             raise InputError(f"its sample rate, {source_rate} Hz, is not between 1,000 and 768,000")
@@ -80,10 +80,10 @@ def _join(blocks: Iterable[Block], rate: int) -> np.ndarray:
                 raise InputError("the audio holds samples that are not finite")
             pieces.append(samples if source_rate == rate else stream.resample_chunk(samples))
         seconds += count / source_rate
+        length += math.ceil(count * (rate / source_rate))  # To the sample as librosa rounds it.
         if source_rate != rate:
             pieces.append(stream.resample_chunk(np.zeros(0, np.float32), last=True))
     if seconds == 0:
         raise InputError("the audio is empty")
     waveform = np.concatenate(pieces)
-    length = max(1, math.ceil(seconds * rate - 1e-6))
     return np.pad(waveform[:length], (0, max(0, length - len(waveform))))

@@ -101,4 +101,4 @@ class Whisper(EncoderModality):
         options = {"task": "transcribe", "language": self.settings.language} if multilingual else {}
         with quiet_library():
             ids = self.recogniser.generate(**inputs, **options, return_timestamps=bool(padding))
-        return [text.strip() for text in self.text_tokenizer.batch_decode(ids, skip_special_tokens=True)]
+            return [text.strip() for text in self.text_tokenizer.batch_decode(ids, skip_special_tokens=True)]

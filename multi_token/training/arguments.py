@@ -92,12 +92,20 @@ def build_arguments(settings: TrainSettings, given: Mapping[str, Any], *, learni
             values[key] = str(find_config(values[key]))
     if values.get("deepspeed"):
         require_package("deepspeed", needed_for="--deepspeed", install="deepspeed ninja")
+        if "LOCAL_RANK" not in os.environ:
+            raise MultiTokenError("--deepspeed needs a launcher. Start the run with torchrun or deepspeed.")
     try:
         (arguments,) = _Parser(TrainingArguments).parse_args_into_dataclasses(
             _as_flags(values), look_for_args_file=False
         )
     except (ValueError, TypeError, ImportError) as error:
         raise MultiTokenError(summary(error)) from error
+    if arguments.fsdp and arguments.fsdp_plugin_args["fsdp_version"] != 2:
+        raise MultiTokenError("Only version 2 of FSDP is supported. Use --fsdp_config configs/fsdp.json.")
+    if arguments.fsdp and arguments.load_best_model_at_end:
+        raise MultiTokenError(
+            "--load_best_model_at_end does not work with --fsdp. Serve the best checkpoint-N instead."
+        )
     if arguments.n_gpu > 1:  # DataParallel would cut a batch's tensors apart from its spans.
         raise MultiTokenError(
             "Several GPUs need one process each. Use torchrun, or pick one with CUDA_VISIBLE_DEVICES."
@@ -111,6 +119,9 @@ def _as_flags(values: Mapping[str, Any]) -> list[str]:
     for key, value in values.items():
         if value is False and key.endswith("_strategy"):  # YAML reads a bare `no` as false.
             value = "no"
+        if key == "fsdp" and str(value).lower() in ("true", "false"):  # It takes no value, or a string of options.
+            flags += ["--fsdp"] if _is_on(value) else []
+            continue
         parts = value if isinstance(value, list) else [json.dumps(value) if isinstance(value, dict) else value]
         flags += [f"--{key}", *map(str, parts)]
     return flags

@@ -1,10 +1,26 @@
-"""Whole copies of the weights that FSDP and ZeRO-3 keep in pieces."""
+"""What FSDP and ZeRO-3 need beyond what Trainer does for them."""
 
+import os
 from collections.abc import Callable
+from typing import Any
 
 import torch
+from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+
+
+def is_sharded(arguments: Any) -> bool:
+    """By a flag, or by the configuration of `accelerate launch`."""
+    launched = any(os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true" for name in ("FSDP", "DEEPSPEED"))
+    return bool(arguments.fsdp or arguments.deepspeed or launched)
+
+
+def enable_fsdp_on_cpu(accelerator: Any, arguments: Any) -> None:
+    """accelerate turns FSDP into DDP on a CPU, without a word, though torch can shard there."""
+    if arguments.fsdp and accelerator.state.distributed_type == DistributedType.MULTI_CPU:
+        accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(**arguments.fsdp_plugin_args)
+        accelerator.state.distributed_type = DistributedType.FSDP
 
 
 def gather_weights(model: nn.Module, wanted: Callable[[str], bool]) -> dict[str, Tensor]:

@@ -15,13 +15,14 @@ from multi_token.checkpoints import language_model
 from multi_token.checkpoints.load import assemble, load_processor
 from multi_token.data.dataset import TRAIN_SPLITS, VALIDATION_SPLITS, Conversations, Report
 from multi_token.errors import MultiTokenError
+from multi_token.feature_cache import FeatureCache
 from multi_token.processor import Processor
 from multi_token.training import run_folder
 from multi_token.training.arguments import build_arguments, split_values
 from multi_token.training.examples import CheckedRows, StreamedRows
-from multi_token.training.feature_cache import FeatureCache, default_cache_dir
 from multi_token.training.plan import Plan, check_model_class, lm_dtype, make_plan, make_trainable
 from multi_token.training.settings import TrainSettings
+from multi_token.training.sharding import is_sharded
 from multi_token.training.trainer import MultimodalTrainer
 
 logger = logging.getLogger(__name__)
@@ -126,7 +127,7 @@ def _build_trainer(settings: TrainSettings, arguments: Any, plan: Plan, *, rate_
         logger.info("Resuming from %s.", resume)
 
     dtype, bits = lm_dtype(plan, settings, arguments), settings.bits if settings.bits in (4, 8) else None
-    sharded = bool(arguments.fsdp or arguments.deepspeed) and not bits
+    sharded = is_sharded(arguments) and not bits
     home = hardware.choose_device("cpu") if sharded else arguments.device  # The engine moves its own share.
     language_model.check_memory(language_model.read_config(plan.blueprint), bits or dtype.itemsize * 8, home)
     set_seed(arguments.seed)
@@ -151,7 +152,7 @@ def _build_trainer(settings: TrainSettings, arguments: Any, plan: Plan, *, rate_
 
 def _attach_cache(processor: Processor, settings: TrainSettings, *, writers: int) -> None:
     if not settings.streaming if settings.feature_cache is None else settings.feature_cache:
-        folder = Path(settings.feature_cache_dir).expanduser() if settings.feature_cache_dir else default_cache_dir()
+        folder = Path(settings.feature_cache_dir).expanduser() if settings.feature_cache_dir else None
         processor.store = FeatureCache(folder, int(settings.feature_cache_gb * 1e9), writers=writers)
 
 

@@ -22,14 +22,14 @@ from multi_token.checkpoints.manifest import MANIFEST, PROJECTORS, WEIGHTS_FOLDE
 from multi_token.checkpoints.save import ADAPTER, publish, staging_folder, write_checkpoint
 from multi_token.conversation import items_of
 from multi_token.errors import MultiTokenError
+from multi_token.layout import Layout
 from multi_token.model import MultimodalLM
 from multi_token.training import losses, run_folder
 from multi_token.training.examples import CheckedRows, EpochSampler, Example
-from multi_token.layout import Layout
 from multi_token.training.loss_plot import LOSS_PLOT, plot_losses
 from multi_token.training.plan import Plan
 from multi_token.training.settings import TrainSettings
-from multi_token.training.sharding import gather_weights
+from multi_token.training.sharding import enable_fsdp_on_cpu, gather_weights
 
 logger = logging.getLogger(__name__)
 
@@ -91,6 +91,14 @@ class MultimodalTrainer(Trainer):
         super().__init__(model, arguments, data_collator=_collate, callbacks=[self.interruption], **datasets)
         self.model_accepts_loss_kwargs = True  # `compute_loss` divides by the whole step's count itself.
 
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        enable_fsdp_on_cpu(self.accelerator, self.args)
+        self.is_fsdp_enabled = getattr(self.accelerator.state, "fsdp_plugin", None) is not None
+        if self.args.world_size > 1:
+            engine = "FSDP" if self.is_fsdp_enabled else "DeepSpeed" if self.is_deepspeed_enabled else "DDP"
+            logger.info("%d processes, with %s.", self.args.world_size, engine)
+
     def _get_train_sampler(self, train_dataset: Any = None) -> EpochSampler:
         rows: CheckedRows = self.train_dataset
         size = self.args.per_device_train_batch_size
@@ -99,7 +107,9 @@ class MultimodalTrainer(Trainer):
             self.settings.dataset_weights or [1.0] * len(rows.sizes),
             seed=self.args.seed if self.args.data_seed is None else self.args.data_seed,
             epoch=lambda: int(self.state.epoch or 0),
-            group_size=None if self.layout.usually_packs(rows.lengths, size) else size * self.args.world_size,
+            group_size=None
+            if size == 1 or self.layout.usually_packs(rows.lengths, size)
+            else size * self.args.world_size,
         )
 
     def create_optimizer(self, model: Any = None) -> Any:
@@ -229,9 +239,10 @@ class MultimodalTrainer(Trainer):
         self.accelerator.wait_for_everyone()
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        if self.is_fsdp_enabled:  # It has its own sharded copy.
-            return super()._load_from_checkpoint(resume_from_checkpoint, model)
-        folder = Path(resume_from_checkpoint)
+        if not self.is_fsdp_enabled:  # There it would come after the sharding, so `train` has done it.
+            self._load_weights(Path(resume_from_checkpoint))
+
+    def _load_weights(self, folder: Path) -> None:
         verify_files(folder, read_manifest(folder / MANIFEST))
         projectors = load_file(folder / PROJECTORS)
         for name in self.plan.projectors:
@@ -245,6 +256,25 @@ class MultimodalTrainer(Trainer):
             lm.load_state_dict(type(lm).from_pretrained(folder / WEIGHTS_FOLDER, dtype=lm.dtype).state_dict())
 
     def _load_best_model(self) -> None:
-        if self.is_fsdp_enabled or self.is_deepspeed_enabled:
+        if self.is_deepspeed_enabled:
             return super()._load_best_model()
-        self._load_from_checkpoint(self.state.best_model_checkpoint)
+        self._load_weights(Path(self.state.best_model_checkpoint))
+
+    def train(self, resume_from_checkpoint: str | None = None) -> Any:
+        if resume_from_checkpoint and self.is_fsdp_enabled:
+            self._load_weights(Path(resume_from_checkpoint))
+        return super().train(resume_from_checkpoint)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if not self.is_fsdp_enabled:
+            return super()._save_optimizer_and_scheduler(output_dir)
+        # Each rank saves its own shard. Trainer would gather and write the whole frozen LM as well.
+        states = {"optimizer": self.optimizer.state_dict(), "scheduler": self.lr_scheduler.state_dict()}
+        torch.save(states, Path(output_dir, f"optimizer_{self.args.process_index}.pt"))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
+        if not self.is_fsdp_enabled:
+            return super()._load_optimizer_and_scheduler(checkpoint)
+        states = torch.load(Path(checkpoint, f"optimizer_{self.args.process_index}.pt"), weights_only=True)
+        self.optimizer.load_state_dict(states["optimizer"])
+        self.lr_scheduler.load_state_dict(states["scheduler"])

@@ -13,10 +13,11 @@ from safetensors.torch import save
 from torch import Tensor
 
 logger = logging.getLogger(__name__)
+DEFAULT_GB = 20
 _KEEP_FREE_BYTES = 2 * 1024**3  # For checkpoints.
 
 
-def default_cache_dir() -> Path:
+def _default_folder() -> Path:
     if chosen := os.environ.get("MULTI_TOKEN_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "multi_token", "features")
@@ -29,8 +30,8 @@ class FeatureCache:
     every item in turn, so that would only ever replace a file just before it is needed.
     """
 
-    def __init__(self, folder: Path, max_bytes: int, *, writers: int = 1) -> None:
-        self.folder, self.max_bytes, self.writers = folder, max_bytes, writers
+    def __init__(self, folder: Path | None = None, max_bytes: int = DEFAULT_GB * 10**9, *, writers: int = 1) -> None:
+        self.folder, self.max_bytes, self.writers = folder or _default_folder(), max_bytes, writers
         self.started = time.time() - 0.02  # File times are coarser than the clock.
         self._allowance = 0  # Bytes that may be written before the folder is measured again.
         self._full = False

@@ -1,0 +1,46 @@
+"""Writes SmolLM2 as a float32 GGUF file, for timing llama.cpp. Needs `pip install gguf`."""
+
+import json
+from pathlib import Path
+
+import gguf
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+
+def write_gguf(name: str, file: Path) -> None:
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
+        AutoTokenizer.from_pretrained(name),
+    )
+    config, writer = model.config, gguf.GGUFWriter(file, "llama")
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    ids = range(config.vocab_size)
+    writer.add_token_list(tokenizer.convert_ids_to_tokens(list(ids)))
+    special = tokenizer.added_tokens_decoder
+    writer.add_token_types([gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in ids])
+    writer.add_token_merges(
+        [" ".join(pair) for pair in json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]]
+    )
+    writer.add_eos_token_id(tokenizer.eos_token_id)
+    writer.add_add_bos_token(False)
+    writer.add_chat_template(tokenizer.chat_template)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for key, parameter in model.named_parameters():
+        weight = parameter.detach()
+        if "q_proj" in key or "k_proj" in key:  # llama.cpp rotates neighbours, and transformers the two halves.
+            weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        writer.add_tensor(names.get_name(key, try_suffixes=(".weight",)), weight.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

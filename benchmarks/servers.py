@@ -1,0 +1,78 @@
+"""Starts servers on loopback and times streamed requests to them."""
+
+import base64
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+
+@dataclass
+class Running:
+    url: str
+    process: psutil.Process
+
+    def peak_mb(self) -> int:
+        """The most that was ever resident, start-up included. Linux only."""
+        statuses = [Path(f"/proc/{one.pid}/status").read_text() for one in (self.process, *self.process.children(True))]
+        return sum(int(status.split("VmHWM:")[1].split()[0]) for status in statuses if "VmHWM:" in status) >> 10
+
+    def post(self, path: str, body: Any) -> Any:
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        return urllib.request.urlopen(
+            urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"}), timeout=600
+        )
+
+    def stream(self, path: str, body: dict[str, Any]) -> tuple[float, list[float], int]:
+        """When the request was sent, when each event came, and the number of tokens."""
+        sent, times, tokens = time.perf_counter(), [], 0
+        with self.post(path, {**body, "stream": True, "stream_options": {"include_usage": True}}) as response:
+            for line in response:
+                if line.startswith(b"data: {"):
+                    times.append(time.perf_counter())
+                    tokens = (json.loads(line[6:]).get("usage") or {}).get("completion_tokens", tokens)
+        return sent, times, tokens
+
+
+@contextlib.contextmanager
+def start(*command: Any, environment: dict[str, str] | None = None) -> Iterator[Running]:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
+    with subprocess.Popen(words, stdout=sys.stderr, env=environment) as process:
+        try:
+            deadline = time.monotonic() + 600
+            while process.poll() is None and time.monotonic() < deadline:
+                with contextlib.suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):
+                    break
+                time.sleep(0.3)
+            else:
+                raise RuntimeError(f"{words[0]} did not start")
+            yield Running(f"http://127.0.0.1:{port}", psutil.Process(process.pid))
+        finally:
+            process.terminate()
+
+
+def ours(checkpoint: Any, *flags: Any) -> contextlib.AbstractContextManager[Running]:
+    return start(sys.executable, "-m", "multi_token", "serve", "--model_lora_path", checkpoint, *flags)
+
+
+def vllm(program: Path, model: Any) -> contextlib.AbstractContextManager[Running]:
+    local = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    environment = {**os.environ, **local, "VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    flags = "--dtype float32 --enforce-eager --enable-prompt-embeds --enable-prefix-caching --max-model-len 1024"
+    return start(program, "serve", model, *flags.split(), environment=environment)
+
+
+def data_uri(file: Any) -> str:
+    return "data:;base64," + base64.b64encode(Path(file).read_bytes()).decode()
