@@ -32,7 +32,7 @@ UNSEEN = [
 STEPS, TOKENS = 100, 8
 
 
-def answers(checkpoint: Path, rows: list[Row]) -> list[str]:
+def answers(checkpoint: Path | str, rows: list[Row]) -> list[str]:
     model, options = multi_token.load(checkpoint), SamplingOptions.parse({"max_new_tokens": TOKENS})
     processor = model.processor
     processor.store = FeatureCache()
@@ -44,7 +44,7 @@ def answers(checkpoint: Path, rows: list[Row]) -> list[str]:
 
 
 @torch.no_grad()
-def divergence(checkpoint: Path, spoken: list[Row], written: list[Row]) -> float:
+def divergence(checkpoint: Path | str, spoken: list[Row], written: list[Row]) -> float:
     """Mean KL per token, along the reader's answer, from the LM reading to the LM hearing."""
     model, total, count = multi_token.load(checkpoint), 0.0, 0
     for start in range(0, len(spoken), 20):
@@ -63,11 +63,7 @@ def main(data: Path, work: Path) -> None:
     clips = chooser.sample(read_rows(data / "digits/train.jsonl"), 8 * STEPS)
     base = {"model_name_or_path": LM, "pretrain_projectors": True, "max_steps": STEPS, "overwrite_output_dir": True}
     base["modalities"] = [{"builder": "audio_whisper", "encoder": "openai/whisper-tiny", "projector_width": 256}]
-    models = {
-        "transcribe": train(
-            {**base, "dataset_path": write_rows(work / "plain.jsonl", clips), "output_dir": str(work / "transcribe")}
-        )
-    }
+    models: dict[str, Path | str] = {"transcribe": "smol-digits"}  # Cross-entropy on the one usual question.
     questions = [form.format(word) for form in SEEN + UNSEEN for word in sorted(set(map(answer_of, clips)))]
     read = dict(
         zip(questions, answers(models["transcribe"], [make_row(question, "") for question in questions]), strict=True)

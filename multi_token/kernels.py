@@ -97,8 +97,9 @@ class Kernel(nn.Module):
 
 
 def _swap_linears(lm: nn.Module, product: type) -> list[tuple[nn.Module, str, nn.Module]]:
-    swapped = []
-    for parent in list(lm.modules()):
+    swapped: list[tuple[nn.Module, str, nn.Module]] = []
+    # Holding on to the layers themselves would keep all their weights in memory until the end.
+    for parent in [module for module in lm.modules() if not isinstance(module, nn.Linear)]:
         linears = {name: child for name, child in parent.named_children() if type(child) is nn.Linear}
         groups = [
             names

@@ -2,16 +2,19 @@
 
 import hashlib
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from multi_token.conversation import Item, Turn, items_of
 from multi_token.errors import InputError, MultiTokenError, summary
+from multi_token.media import limits
 from multi_token.media.source import Access, content_hash, describe
 from multi_token.modalities.base import Modality
 from multi_token.prompt import Prompt, Prompter
@@ -40,9 +43,9 @@ class Processor:
         self.read(items_of(turns), access)
         return self.build(turns)
 
-    def read(self, items: Iterable[Item], access: Access) -> None:
+    def read(self, items: Iterable[Item], access: Access, *, max_seconds: float = math.inf) -> None:
         """Fetches each item and decodes it, unless the store already has its features."""
-        positions = 0
+        positions, seconds = 0, 0.0
         for item in items:
             modality = self.modalities[item.modality]
             try:
@@ -54,6 +57,9 @@ class Processor:
                     with self.decoding:
                         item.decoded = modality.decode(content)
                     item.rows = modality.count_rows(item.decoded)
+                    if modality.media_type == "audio" and isinstance(item.decoded, np.ndarray):
+                        seconds += len(item.decoded) / modality.sampling_rate
+                        limits.enforce(seconds, max_seconds, "seconds of audio, with the clips before it")
                 positions += modality.settings.token_count(item.rows) if item.rows else 0
             except Exception as error:
                 raise _blaming(item, error) from error

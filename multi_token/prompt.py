@@ -52,8 +52,6 @@ class Prompter:
     Every other added token keeps its id, in prompts and in answers.
     """
 
-    style = "template"
-
     def __init__(self, tokenizer: Any, modalities: Mapping[str, ModalitySettings], stop_ids: Collection[int]) -> None:
         self.tokenizer, self.modalities = tokenizer, modalities
         self._content_as_parts = any(settings.template_part for settings in modalities.values())
@@ -91,7 +89,7 @@ class Prompter:
             "|".join(f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in control | emitted)
         )
         self._encoder = _private_encoder(tokenizer, control, [self._mark(name) for name in modalities])
-        self._modality_of = {self._encoder.token_to_id(self._mark(name)): name for name in modalities}
+        self._modality_of: dict[Any, str] = {self._encoder.token_to_id(self._mark(name)): name for name in modalities}
         # The rarest ordinary token, so that a repetition penalty on it costs the least.
         self.filler_id = max(set(range(tokenizer.vocab_size)) - set(added.values()) - named)
 
@@ -175,6 +173,12 @@ class Prompter:
         for name, settings in self.modalities.items():
             if settings.template_part:
                 marked = marked.replace(settings.placeholder, self._framed(name))
+        if marked.count(_OPEN) != marked.count(_CLOSE):  # As templates do that take reasoning out of an answer.
+            if turns[-1].role == "assistant":
+                raise InputError(
+                    "The chat template rewrites an answer, so its labels are unknown. See --chat_template."
+                )
+            return marked.replace(_OPEN, "").replace(_CLOSE, ""), []
         text, answers = "", []
         *stretches, rest = marked.split(_CLOSE)
         for stretch, following in zip(stretches, [*stretches[1:], rest], strict=False):

@@ -167,9 +167,10 @@ def test_the_originals_commands_and_arrow_datasets_work(lm, encoder, tmp_path, c
         datasets.Dataset.from_list([{"id": "a", **tiny.row("<speech>", "low", speech_audios=[item])}]).save_to_disk(
             tmp_path / f"arrow{index}"
         )
-    common = f"""train --model_name_or_path {lm("mistral")} --model_cls MistralLMMForCausalLM --modality_builder audio_whisper
-        --encoder_name_or_path {encoder("whisper")} --lora_enable True --bf16 True --num_train_epochs 2 --gradient_checkpointing True
-        --per_device_train_batch_size 1 --per_device_eval_batch_size 1 --gradient_accumulation_steps 32 --model_max_length 2048
+    common = f"""train --model_name_or_path {lm("mistral")} --model_cls MistralLMMForCausalLM
+        --modality_builder audio_whisper --encoder_name_or_path {encoder("whisper")} --lora_enable True --bf16 True
+        --num_train_epochs 2 --gradient_checkpointing True --per_device_train_batch_size 1
+        --per_device_eval_batch_size 1 --gradient_accumulation_steps 32 --model_max_length 2048
         --evaluation_strategy no --save_strategy steps --save_steps 2048 --save_total_limit 1 --learning_rate 1e-5
         --weight_decay 0. --warmup_ratio 0.03 --lr_scheduler_type cosine --dataloader_num_workers 2 --logging_steps 1"""
     first = f"{common} --dataset_path {tmp_path}/arrow0 --output_dir {tmp_path}/one --pretrain_projectors"

@@ -47,7 +47,11 @@ def test_a_conversation_with_files_a_recording_an_error_and_a_stop(page, trained
         expect(page.locator(".assistant small")).to_contain_text("first token in")
 
         page.click("#new")
-        drop = "bytes => { const t = new DataTransfer(); t.items.add(new File([new Uint8Array(bytes)], 'a.wav', {type: 'audio/wav'})); return t }"
+        drop = """bytes => {
+            const transfer = new DataTransfer();
+            transfer.items.add(new File([new Uint8Array(bytes)], 'a.wav', {type: 'audio/wav'}));
+            return transfer;
+        }"""
         page.dispatch_event("body", "drop", {"dataTransfer": page.evaluate_handle(drop, list(tiny.wav(2000, 0.3)))})
         say(page, "What is this?")
         expect(page.locator(".assistant p")).to_have_text("high")

@@ -7,7 +7,7 @@ import torch
 from multi_token.errors import InputError, MultiTokenError
 
 VECTOR = {"builder": "vector", "size": 2, "tokens": 2}
-PLAIN = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
+PLAIN = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
 
 
 def conversation(*turns, **media):
@@ -91,6 +91,14 @@ def test_a_placeholder_in_a_text_part_is_text(model):
     prompt = tiny.prompt_of(model, tiny.row([{"type": "text", "text": "What is <image>?"}]))
     assert not prompt.spans
     assert "What is <image>?" in model.processor.prompter.decode(prompt.ids)
+
+
+def test_an_answer_that_the_template_rewrites_is_not_mislabelled(lm):
+    model = tiny.build(lm(), VECTOR, template=tiny.CHATML.replace("m.content", "m.content.split('</think>')[-1]"))
+    turns = [("user", "red"), ("assistant", "<think>low</think>blue"), ("user", "red")]
+    assert "assistant\nblue\n" in model.processor.prompter.decode(tiny.prompt_of(model, conversation(*turns)).ids)
+    with pytest.raises(InputError, match="rewrites an answer"):
+        tiny.prompt_of(model, conversation(*turns[:2]))
 
 
 def test_the_filler_is_an_ordinary_token(model):

@@ -19,6 +19,7 @@ import torch
 from serving_tools import data_uri, mock_server, post, running, send, wait_until
 
 import multi_token
+from multi_token.cli.main import main
 
 CHAT = "/v1/chat/completions"
 RED = tiny.row("<image> What is this?", images=[data_uri(tiny.png())])
@@ -27,7 +28,7 @@ ENDLESS = {**tiny.row("red"), "max_tokens": 480, "logit_bias": {"2": -100, "4": 
 
 @pytest.fixture(scope="module")
 def server(trained, data):
-    with running(trained, media_root=data, max_body_mb=1, max_items=4) as started:
+    with running(trained, media_root=data, max_body_mb=1, max_items=4, max_audio_seconds=5) as started:
         yield started
 
 
@@ -169,6 +170,7 @@ def test_a_json_schema_is_followed_with_chinese_and_emoji(server):
         ("/generate", {**RED, "images": ["a\0b"]}, 400, "images[0]"),
         ("/generate", {**RED, "images": [{"dataset_args": {}, "idx": 0}]}, 400, "dataset references"),
         ("/generate", tiny.row("<image>" * 5, images=["red.png"] * 5), 413, "limit is 4"),
+        ("/generate", tiny.row("<speech>", speech_audios=[data_uri(tiny.wav(seconds=6))]), 413, "6 seconds"),
         ("/generate", tiny.row("x" * 600), 400, "context holds 512"),
         ("/generate", tiny.row("\ud800"), 400, "Unicode"),
         ("/generate", {**RED, "temperature": -1}, 400, "temperature"),
@@ -280,6 +282,13 @@ def test_the_api_key_and_the_host_check(server, trained):
             401,
             401,
         ]
+
+
+def test_listening_beyond_loopback_without_a_key_draws_a_warning(monkeypatch, caplog):
+    monkeypatch.setattr("multi_token.serving.server.listen", lambda _: io.BytesIO())  # Nothing is really opened.
+    for key in (["--api_key", "secret"], []):
+        assert main(["serve", "--model_lora_path", "./missing", "--host", "0.0.0.0", *key]) == 1
+        assert ("no --api_key" in caplog.text) == (not key)
 
 
 def test_the_script_serves_without_warnings_and_sigterm_finishes_a_stream(trained):

@@ -10,7 +10,7 @@ from multi_token.checkpoints.blueprint import Blueprint
 from multi_token.model import MultimodalLM
 
 
-def write_card(model: MultimodalLM, blueprint: Blueprint, facts: Mapping[str, Any], *, picture: str = "") -> str:
+def render_card(model: MultimodalLM, blueprint: Blueprint, facts: Mapping[str, Any], *, picture: str = "") -> str:
     header: dict[str, Any] = {"library_name": "multi_token", "tags": ["multimodal"]}
     if not Path(blueprint.base.name).is_dir():  # The hub refuses a card whose base is not a hub id.
         header["base_model"] = blueprint.base.name

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from multi_token.checkpoints import language_model
-from multi_token.checkpoints.card import write_card
+from multi_token.checkpoints.card import render_card
 from multi_token.checkpoints.load import assemble, load_processor, open_with_overrides
 from multi_token.checkpoints.manifest import Base
 from multi_token.checkpoints.save import publish, staging_folder, write_checkpoint
@@ -37,7 +37,7 @@ def export(settings: LoadSettings, output_dir: Path) -> float:
         if blueprint.adapter_folder:
             model.lm = model.lm.merge_and_unload()
         change = float((model(probe).logits - before).abs().max())
-    card = write_card(model, blueprint, {"exported_from": settings.model_lora_path, "largest_logit_change": change})
+    card = render_card(model, blueprint, {"exported_from": settings.model_lora_path, "largest_logit_change": change})
     blueprint.base, blueprint.base_projectors, blueprint.weights_folder = Base(name="."), set(), None
     model.lm.generation_config = model.generation_config
     with staging_folder(output_dir) as staging:

@@ -99,7 +99,7 @@ def _compare_with_trained_base(blueprint: Blueprint, lm: Any) -> None:
         len(recorded) == len(signature) and torch.allclose(signature, torch.tensor(recorded), rtol=0.01, atol=1e-6)
     ):
         logger.warning(
-            "The weights of %s are not those of the base that this checkpoint was trained on (%s). Expect wrong answers.",
+            "The weights of %s are not those of the base that was trained on (%s). Expect wrong answers.",
             blueprint.base.name,
             blueprint.replaced_base or blueprint.base.name,
         )

@@ -67,7 +67,13 @@ def load_model(settings: LoadSettings, *, merge_adapter: bool = True) -> Multimo
     if blueprint.adapter_folder and merge_adapter and not quantize_bits:
         model.lm = model.lm.merge_and_unload()
     if compact:
-        kernels.compact(model.lm, bits)
+        try:
+            kernels.compact(model.lm, bits)
+            model(torch.zeros(1, 2, dtype=torch.long))
+        except (AttributeError, TypeError, RuntimeError) as error:  # Some families reach into their layers.
+            raise MultiTokenError(
+                f"This model cannot run in {bits} bits on a CPU ({summary(error)}). Use 32."
+            ) from error
     return model.requires_grad_(False)
 
 
@@ -83,7 +89,7 @@ def load_processor(blueprint: Blueprint, device: torch.device) -> Processor:
     source, revision = language_model.weights_source(blueprint)
     generation_file = hub.find_file(source, "generation_config.json", revision)
     stops = read_json_object(generation_file).get("eos_token_id") if generation_file else None
-    stop_ids = stops if isinstance(stops, list) else [stops]
+    stop_ids = stops if isinstance(stops, list) else [] if stops is None else [stops]
     if blueprint.prompt_style == "original":
         pieces = (
             None
@@ -113,7 +119,7 @@ def _load_tokenizer(blueprint: Blueprint) -> Any:
     tokenizer.chat_template = blueprint.chat_template or tokenizer.chat_template
     if not tokenizer.chat_template:
         raise MultiTokenError(
-            f"{source} has no chat template. Use an instruct model, or give --chat_template a Jinja template or its file."
+            f"{source} has no chat template. Use an instruct model, or give a Jinja one with --chat_template."
         )
     return tokenizer
 

@@ -15,7 +15,7 @@ def upload(folder: Path, repo: str, *, private: bool = False) -> list[str]:
     """Sends the manifest and exactly the files that it lists, in one commit."""
     if not (folder / MANIFEST).is_file():
         raise MultiTokenError(
-            f"{folder} has no {MANIFEST}. Give a finished run's folder, or convert another format with `multi-token export`."
+            f"{folder} has no {MANIFEST}. Give a finished run, or convert this with `multi-token export`."
         )
     manifest = read_manifest(folder / MANIFEST)
     verify_files(folder, manifest)

@@ -86,7 +86,7 @@ class RowShaper:
             column = next(filter(None, found), None)
         if column is None:
             raise InputError(
-                f"It has neither messages nor an answer, only: {', '.join(cells)}. Name the column with --answer_column."
+                f"It has no messages and no answer, only: {', '.join(cells)}. Name the column with --answer_column."
             )
         own_question = _only(cells, _QUESTIONS, "the question", "Keep one.")
         question = self.settings.prompt or (str(cells[own_question]) if own_question else None)

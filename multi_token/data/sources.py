@@ -171,7 +171,7 @@ def _file_records(path: Path, splits: Splits, known_columns: Collection[str], st
         return _arrow_split(datasets.Dataset.from_parquet(str(path)), splits, str(path))
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise InputError("it is a workbook or an archive. Save the table as CSV, or unpack it")
-    encoding = detect_encoding(head)
+    encoding = detect_encoding(head.rpartition(b"\n")[0] or head)  # Whole lines, so that no letter is cut.
     if streaming and codecs.decode(head, encoding, "ignore").lstrip().startswith("{"):
         splits.refuse_asked()
         return _Repeatable(lambda: _streamed_lines(path, encoding))

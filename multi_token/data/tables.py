@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 from collections.abc import Collection, Iterator
+from typing import Any
 
 from multi_token.errors import InputError
 from multi_token.media import limits
@@ -17,7 +18,7 @@ def column_key(name: str) -> str:
     return "_".join(name.replace("\ufeff", "").replace("-", " ").lower().split())
 
 
-def _reader(text: str, delimiter: str, *, strict: bool) -> "csv._reader":
+def _reader(text: str, delimiter: str, *, strict: bool) -> Any:
     return csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=delimiter != "\t", strict=strict)
 
 
@@ -26,7 +27,7 @@ def _find_header(text: str, known: Collection[str]) -> tuple[str, int]:
     candidates = []
     for number, line in enumerate(text.split("\n", _TITLE_LINES)[:_TITLE_LINES]):
         for delimiter in _DELIMITERS:
-            cells = next(_reader(line[:100_000], delimiter, strict=False), [])
+            cells: list[str] = next(_reader(line[:100_000], delimiter, strict=False), [])
             candidates.append((len({column_key(cell) for cell in cells} & set(known)), -number, len(cells), delimiter))
     matches, number, _, delimiter = max(candidates, key=lambda candidate: candidate[:3])
     if not matches:

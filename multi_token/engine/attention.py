@@ -14,6 +14,11 @@ _HARMLESS = {"position_ids", "use_cache", "cache_position", "output_attentions",
 _LENGTH_STEP = 128
 
 
+def _blank(like: Tensor, slots: int, length: int) -> Tensor:
+    # Zeros, because masked positions are still multiplied, and a stray NaN would spread.
+    return like.new_zeros(slots, like.shape[1], length, like.shape[3])
+
+
 class KeyValueStore:
     """For each layer, keys and values of shape (slots, heads, length, size). A sequence keeps one slot."""
 
@@ -27,18 +32,16 @@ class KeyValueStore:
         if slots <= self.slots <= max(2 * slots, 8) and length <= self.length <= 4 * length:
             return
         kept = slice(min(slots, self.slots)), slice(None), slice(min(length, self.length))
-        self.slots, self.length = slots, length + length // 4 // _LENGTH_STEP * _LENGTH_STEP
+        length += length // 4 // _LENGTH_STEP * _LENGTH_STEP
+        layers = {}
         for index, old in self.layers.items():
-            self.layers[index] = new = self._blank(old[0]), self._blank(old[1])
+            layers[index] = new = _blank(old[0], slots, length), _blank(old[1], slots, length)
             new[0][kept], new[1][kept] = old[0][kept], old[1][kept]
-
-    def _blank(self, like: Tensor) -> Tensor:
-        # Zeros, because masked positions are still multiplied, and a stray NaN would spread.
-        return like.new_zeros(self.slots, like.shape[1], self.length, like.shape[3])
+        self.layers, self.slots, self.length = layers, slots, length  # Only now, in case memory ran out.
 
     def layer(self, index: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         if index not in self.layers:
-            self.layers[index] = self._blank(keys), self._blank(values)
+            self.layers[index] = _blank(keys, self.slots, self.length), _blank(values, self.slots, self.length)
         return self.layers[index]
 
     def tensors(self) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """Continuous batching with chunked prefill: decides who is fed what at each step."""
 
+import contextlib
 import itertools
 from dataclasses import dataclass
 
@@ -127,6 +128,7 @@ class BatchingEngine(Engine):
         fits = sequence.cached * self.store.bytes_per_token() <= self.prefixes.max_bytes
         if completion.tokens and not completion.error and fits:
             keys = (*completion.prompt.content_keys(), *completion.tokens)[: sequence.cached]
-            self.prefixes.put(keys, self.store.copy_out(sequence.slot, sequence.cached))
+            with contextlib.suppress(RuntimeError):  # With no memory for the copy, it is just not cached.
+                self.prefixes.put(keys, self.store.copy_out(sequence.slot, sequence.cached))
         else:
             self.store.erase(sequence.slot)  # It may hold NaN.

@@ -62,7 +62,7 @@ def _ffmpeg_blocks(content: bytes) -> Iterator[Block]:
             raise InputError("the file has no audio track")
         for frame in container.decode(container.streams.audio[0]):
             for planar in av.AudioResampler(format="fltp").resample(frame):
-                planes = [np.frombuffer(plane, np.float32, planar.samples) for plane in planar.planes]
+                planes = [np.frombuffer(bytes(plane), np.float32, planar.samples) for plane in planar.planes]
                 yield np.mean(planes, axis=0), planar.sample_rate
 
 

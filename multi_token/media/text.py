@@ -15,7 +15,7 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_UTF8_LETTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}")
+_UTF8_LETTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
 
 
 def detect_encoding(data: bytes) -> str:
@@ -26,12 +26,8 @@ def detect_encoding(data: bytes) -> str:
     head = data[:200]
     if head.count(0) > len(head) // 3:
         return "utf-16-be" if head[::2].count(0) > head[1::2].count(0) else "utf-16-le"
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(data, final=len(data) > 1 << 16 and data[-1] < 0x80)
-    except UnicodeDecodeError:
-        # With UTF-8 letters elsewhere this is damaged UTF-8, and another reading would garble them.
-        return "utf-8" if _UTF8_LETTER.search(data) else "cp1252"
-    return "utf-8" if data[-1:].isascii() or _UTF8_LETTER.search(data) else "cp1252"
+    # With any UTF-8 letter it is UTF-8, even if damaged: another reading would garble those letters.
+    return "utf-8" if data.isascii() or _UTF8_LETTER.search(data) else "cp1252"
 
 
 def decode_text(data: bytes) -> str:

@@ -12,7 +12,7 @@ from multi_token.media.container import open_container
 from multi_token.media.image import decode_image
 
 Chooser = Callable[[int, int], list[int]]  # (frames in the video, frames wanted) -> their indices
-_SEEK_ABOVE_FRAMES = 1_000
+_SEEK_ABOVE_FRAMES = 250
 
 
 def evenly_spaced(total: int, count: int) -> list[int]:

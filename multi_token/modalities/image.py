@@ -1,7 +1,7 @@
 """Pictures, through any image encoder: CLIP, SigLIP, DINOv2, ViT and others."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import AutoImageProcessor, AutoModel
 
 from multi_token.media.image import decode_image
-from multi_token.modalities.base import EncoderModality, ModalitySettings, pool
+from multi_token.modalities.base import EncoderModality, MediaType, ModalitySettings, pool
 
 
 class PictureSettings(ModalitySettings):
@@ -19,9 +19,9 @@ class PictureSettings(ModalitySettings):
 
 
 class Picture(EncoderModality):
-    Settings = PictureSettings
+    Settings: ClassVar[type[ModalitySettings]] = PictureSettings
     defaults = {"placeholder": "<image>", "data_key": "images", "pooling": "adaptive", "tokens": 16}
-    media_type = "image"
+    media_type: ClassVar[MediaType] = "image"
 
     def __init__(self, settings: PictureSettings, device: torch.device) -> None:
         super().__init__(settings, device)

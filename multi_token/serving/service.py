@@ -122,7 +122,7 @@ class Service:
         prompter, answers = self.processor.prompter, Answers()
         constraints = [None if job.schema is None else JsonConstraint(job.schema, prompter) for _ in range(job.choices)]
         items = items_of(job.turns)
-        self.processor.read(items, self.access)
+        self.processor.read(items, self.access, max_seconds=self.settings.max_audio_seconds)
         if all(item.features is not None for item in items):
             prompt = self.processor.build(job.turns)
         else:

@@ -22,6 +22,7 @@ class ServerSettings(Settings):
     max_queue: int = Field(48, ge=0, description="Answers that may wait. Past it requests get 429.")
     max_body_mb: float = Field(128, gt=0, description="The largest request.")
     max_items: int = Field(32, ge=0, description="Media items in one request.")
+    max_audio_seconds: float = Field(900, gt=0, description="Audio to encode for one request.")
     prefill_chunk: int = Field(128, ge=1, description="Prompt tokens in one step, while others are decoding.")
     media_cache_mb: float = Field(256, ge=0, description="Memory for encoded media.")
     prefix_cache_mb: float = Field(512, ge=0, description="Memory for the keys and values of earlier prompts.")

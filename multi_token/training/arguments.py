@@ -65,7 +65,7 @@ def _is_on(value: Any) -> bool:
 
 
 def build_arguments(settings: TrainSettings, given: Mapping[str, Any], *, learning_rate: float) -> Any:
-    values = {**_DEFAULTS, "learning_rate": learning_rate, "output_dir": settings.output_dir}
+    values: dict[str, Any] = {**_DEFAULTS, "learning_rate": learning_rate, "output_dir": settings.output_dir}
     device = hardware.choose_device("cpu" if _is_on(given.get("use_cpu")) else None)
     values["use_cpu"] = device.type == "cpu"
     if device.type == "cuda" and settings.bits != 32 and not {"bf16", "fp16"} & given.keys():

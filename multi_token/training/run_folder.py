@@ -41,7 +41,7 @@ def check_may_write(folder: Path, *, overwrite: bool) -> None:
         raise MultiTokenError(
             f"{folder} already holds a finished model. Choose another --output_dir, or pass --overwrite_output_dir."
         )
-    ours = any((folder / name).exists() for name in (MANIFEST, _LOCK))
+    ours = saved_checkpoints(folder) or any((folder / name).exists() for name in (MANIFEST, _LOCK))
     clashing = ("README.md", "config.json", "tokenizer.json", "adapter_config.json", WEIGHTS_FOLDER, "checkpoint-*")
     if not ours and (taken := [path.name for name in clashing for path in folder.glob(name)]):
         raise MultiTokenError(
@@ -61,9 +61,9 @@ def lock(folder: Path) -> FileLock:
     return held
 
 
-def clear(folder: Path) -> None:
+def clear(folder: Path, *, keep_checkpoints: bool) -> None:
     """Removes an earlier run, and nothing else that the folder holds."""
-    for checkpoint in saved_checkpoints(folder):
+    for checkpoint in [] if keep_checkpoints else saved_checkpoints(folder):
         discard(checkpoint)
     if (folder / MANIFEST).exists():
         files = read_manifest(folder / MANIFEST).files
@@ -72,7 +72,23 @@ def clear(folder: Path) -> None:
     shutil.rmtree(folder / STAGING, ignore_errors=True)
 
 
-def check_same_settings(checkpoint: Path, settings: Mapping[str, Any]) -> None:
+def resume_point(folder: Path, settings: Mapping[str, Any], *, asked: str | None, overwrite: bool) -> Path | None:
+    """Even with `overwrite` an unfinished run of the same settings goes on, so that the same command loses nothing."""
+    if str(asked).lower() not in ("none", "true"):
+        _check_same_settings(Path(str(asked)), settings)
+        return Path(str(asked))
+    if not (saved := saved_checkpoints(folder)) or (folder / MANIFEST).exists():
+        return None
+    try:
+        _check_same_settings(saved[-1], settings)
+    except MultiTokenError:
+        if overwrite:
+            return None
+        raise
+    return saved[-1]
+
+
+def _check_same_settings(checkpoint: Path, settings: Mapping[str, Any]) -> None:
     if not (checkpoint / RUN_SETTINGS).is_file():
         raise MultiTokenError(
             f"{checkpoint} is not a mid-run checkpoint. To start from a model, use --model_lora_path."

@@ -21,6 +21,7 @@ from multi_token.training import run_folder
 from multi_token.training.arguments import build_arguments, split_values
 from multi_token.training.examples import CheckedRows, StreamedRows
 from multi_token.training.plan import Plan, check_model_class, lm_dtype, make_plan, make_trainable
+from multi_token.training.run_settings import describe_run
 from multi_token.training.settings import TrainSettings
 from multi_token.training.sharding import is_sharded
 from multi_token.training.trainer import MultimodalTrainer
@@ -28,21 +29,6 @@ from multi_token.training.trainer import MultimodalTrainer
 logger = logging.getLogger(__name__)
 _NEW_PROJECTOR_RATE = 1e-3
 _RATES = {"frozen": _NEW_PROJECTOR_RATE, "lora": 2e-4, "full": 2e-5}
-# What decides the weights that a run ends with. A run resumes only if all of it is unchanged.
-_DECISIVE_ARGUMENTS = (
-    *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "max_steps", "num_train_epochs"),
-    *("per_device_train_batch_size", "gradient_accumulation_steps", "world_size", "dataloader_drop_last"),
-    *("optim", "optim_args", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm"),
-    *("seed", "data_seed", "bf16", "fp16", "label_smoothing_factor", "neftune_noise_alpha"),
-)
-_DECISIVE_SETTINGS = {
-    *("model_lora_path", "pretrained_projectors_path", "dataset_weights", "bits", "streaming", "distill"),
-    *("prompt", "media_column", "answer_column"),
-}
-
-
-class Interrupted(MultiTokenError):
-    """A signal stopped the run, after a save."""
 
 
 def check_data(values: Mapping[str, Any]) -> list[Report]:
@@ -69,30 +55,26 @@ def train(values: Mapping[str, Any]) -> Path:
     plan = make_plan(settings)
     settings.output_dir = str(output)
     arguments = build_arguments(settings, given, learning_rate=_RATES[plan.lm])
-    trainer = _build_trainer(settings, arguments, plan, rate_given="learning_rate" in given)
+    trainer, resume = _build_trainer(settings, arguments, plan, rate_given="learning_rate" in given)
     with run_folder.lock(output) if arguments.should_save else contextlib.nullcontext():
+        trainer.accelerator.wait_for_everyone()  # Every rank has chosen where to resume before anything is removed.
         if settings.overwrite_output_dir and arguments.should_save:
-            run_folder.clear(output)
-        trainer.accelerator.wait_for_everyone()
-        resume = _resume_point(settings, arguments)
+            run_folder.clear(output, keep_checkpoints=resume is not None)
         with trainer.interruption.listening():
-            trainer.train(resume_from_checkpoint=resume and str(resume))
+            trainer.train(resume_from_checkpoint=str(resume) if resume else None)
             if trainer.interruption.received and trainer.state.global_step < trainer.state.max_steps:
-                raise Interrupted(f"Stopped and saved at step {trainer.state.global_step}. The same command resumes.")
+                raise MultiTokenError(
+                    f"Stopped and saved at step {trainer.state.global_step}. The same command resumes."
+                )
             trainer.save_final()
     logger.info("Saved the model in %s.", output)
     return output
 
 
-def _resume_point(settings: TrainSettings, arguments: Any) -> Path | None:
-    asked = str(arguments.resume_from_checkpoint)
-    if asked.lower() not in ("none", "true"):
-        return Path(asked)
-    saved = [] if settings.overwrite_output_dir else run_folder.saved_checkpoints(Path(arguments.output_dir))
-    return saved[-1] if saved else None
-
-
-def _build_trainer(settings: TrainSettings, arguments: Any, plan: Plan, *, rate_given: bool) -> MultimodalTrainer:
+def _build_trainer(
+    settings: TrainSettings, arguments: Any, plan: Plan, *, rate_given: bool
+) -> tuple[MultimodalTrainer, Path | None]:
+    """The trainer, and the checkpoint that it is to resume from."""
     # Under ZeRO-3 transformers would shard whatever it loads, frozen encoders included.
     unset_hf_deepspeed_config()
     processor = load_processor(plan.blueprint, arguments.device)
@@ -104,26 +86,9 @@ def _build_trainer(settings: TrainSettings, arguments: Any, plan: Plan, *, rate_
     projector_rate = settings.projector_learning_rate or (
         _NEW_PROJECTOR_RATE if new_projector else arguments.learning_rate
     )
-    described = [modality.settings.model_dump() for modality in processor.modalities.values()]
-    run_settings = {
-        "trained": [f"{name} projector" for name in sorted(plan.projectors)]
-        + [f"LM ({plan.lm})"] * (plan.lm != "frozen"),
-        "datasets": [Path(name).name if Path(name).exists() else name for name in settings.dataset_path],
-        "rows": rows_digest,
-        "model": [
-            plan.blueprint.base.name,
-            plan.blueprint.base.revision,
-            described,
-            processor.prompter.tokenizer.chat_template,
-        ],
-        "projector_learning_rate": projector_rate,
-        **settings.model_dump(include=_DECISIVE_SETTINGS),
-        **(settings.model_dump(include={"lora_r", "lora_alpha", "lora_dropout"}) if plan.lm == "lora" else {}),
-        **({"distill_temperature": settings.distill_temperature} if settings.distill else {}),
-        **{key: getattr(value := getattr(arguments, key), "value", value) for key in _DECISIVE_ARGUMENTS},
-    }
-    if resume := _resume_point(settings, arguments):
-        run_folder.check_same_settings(resume, run_settings)
+    run_settings = describe_run(settings, arguments, plan, processor, rows=rows_digest, projector_rate=projector_rate)
+    asked, overwrite = arguments.resume_from_checkpoint, settings.overwrite_output_dir
+    if resume := run_folder.resume_point(Path(arguments.output_dir), run_settings, asked=asked, overwrite=overwrite):
         logger.info("Resuming from %s.", resume)
 
     dtype, bits = lm_dtype(plan, settings, arguments), settings.bits if settings.bits in (4, 8) else None
@@ -139,7 +104,7 @@ def _build_trainer(settings: TrainSettings, arguments: Any, plan: Plan, *, rate_
     )
     if arguments.deepspeed:
         set_hf_deepspeed_config(arguments.hf_deepspeed_config)
-    return MultimodalTrainer(
+    trainer = MultimodalTrainer(
         model,
         arguments,
         plan=plan,
@@ -148,6 +113,7 @@ def _build_trainer(settings: TrainSettings, arguments: Any, plan: Plan, *, rate_
         projector_rate=projector_rate,
         **datasets,
     )
+    return trainer, resume
 
 
 def _attach_cache(processor: Processor, settings: TrainSettings, *, writers: int) -> None:

@@ -3,20 +3,18 @@
 import contextlib
 import json
 import logging
-import signal
-import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
-from transformers import Trainer, TrainerCallback
+from transformers import Trainer
 from transformers.trainer_callback import ExportableState
 
 from multi_token import batching
-from multi_token.checkpoints.card import write_card
+from multi_token.checkpoints.card import render_card
 from multi_token.checkpoints.load import load_projector
 from multi_token.checkpoints.manifest import MANIFEST, PROJECTORS, WEIGHTS_FOLDER, read_manifest, verify_files
 from multi_token.checkpoints.save import ADAPTER, publish, staging_folder, write_checkpoint
@@ -30,42 +28,9 @@ from multi_token.training.loss_plot import LOSS_PLOT, plot_losses
 from multi_token.training.plan import Plan
 from multi_token.training.settings import TrainSettings
 from multi_token.training.sharding import enable_fsdp_on_cpu, gather_weights
+from multi_token.training.signals import SaveOnSignal
 
 logger = logging.getLogger(__name__)
-
-
-class SaveOnSignal(TrainerCallback):
-    """Turns Ctrl-C and SIGTERM into a save at the end of the step. A second signal acts at once."""
-
-    def __init__(self) -> None:
-        self.received = 0
-
-    @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        previous = {number: signal.getsignal(number) for number in numbers}
-
-        def note(number: int, _: Any) -> None:
-            self.received = number
-            logger.warning("Saving after this step, then stopping.")
-            if not torch.distributed.is_initialized():  # A launcher repeats the signal that its workers already had.
-                signal.signal(number, previous[signal.Signals(number)])
-
-        for number in numbers:
-            signal.signal(number, note)
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        received = torch.tensor(self.received, device=args.device)
-        if torch.distributed.is_initialized():  # All ranks must stop at the same step.
-            torch.distributed.all_reduce(received, torch.distributed.ReduceOp.MAX)
-        if received:
-            self.received = int(received)
-            control.should_save = control.should_training_stop = True
 
 
 def _collate(examples: list[Example]) -> dict[str, Any]:
@@ -73,6 +38,9 @@ def _collate(examples: list[Example]) -> dict[str, Any]:
 
 
 class MultimodalTrainer(Trainer):
+    optimizer: Any
+    control: Any
+
     def __init__(
         self,
         model: MultimodalLM,
@@ -128,7 +96,7 @@ class MultimodalTrainer(Trainer):
         processor = self.multimodal.processor
         processor.encode(item for example in examples for item in items_of(example.turns))
         prompts = [processor.build(example.turns) for example in examples]
-        batch = {"student": self.layout.arrange(prompts), "labels": batching.targets(prompts)}
+        batch: dict[str, Any] = {"student": self.layout.arrange(prompts), "labels": batching.targets(prompts)}
         if self.settings.distill:
             teacher = [processor.build(example.teacher_turns or []) for example in examples]
             if not torch.equal(batching.targets(teacher), batch["labels"]):
@@ -171,13 +139,14 @@ class MultimodalTrainer(Trainer):
         """The loss per answer token. Ranks share the batches, and each runs the same number of them."""
         rows, size, world = self.eval_dataset, self.args.per_device_eval_batch_size, self.args.world_size
         totals = torch.zeros(2, device=self.args.device)
-        model = self.model_wrapped.eval()
+        self.model_wrapped.eval()
+        self.multimodal.training = True  # The wrapper alone, so that every rank still calls every projector.
         for first in range(0, len(rows), size * world):
             start = first + self.args.process_index * size
             indices = range(start, min(start + size, len(rows)))
             batch = self._prepare_inputs(self.make_batch([rows[index] for index in indices or [0]]))
             with torch.no_grad():
-                loss = self.compute_loss(model, batch)
+                loss = self.compute_loss(self.model_wrapped, batch)
             if indices:
                 totals += torch.stack([loss, loss.new_tensor(len(batch["labels"]))])
         totals = self.accelerator.gather(totals[None]).sum(0)
@@ -201,7 +170,7 @@ class MultimodalTrainer(Trainer):
                 key: entry[key] for entry in self.state.log_history for key in ("loss", "eval_loss") if key in entry
             }
             facts = {"steps": self.state.global_step, **last, **facts}
-            card = write_card(self.multimodal, self.plan.blueprint, facts, picture=LOSS_PLOT if final else "")
+            card = render_card(self.multimodal, self.plan.blueprint, facts, picture=LOSS_PLOT if final else "")
             write_checkpoint(self.multimodal, self.plan.blueprint, folder, card=card, weights=weights, with_lm=whole_lm)
         self.accelerator.wait_for_everyone()
 
@@ -216,7 +185,8 @@ class MultimodalTrainer(Trainer):
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         output = Path(self.args.output_dir)
         destination = output / f"checkpoint-{self.state.global_step}"
-        if self.state.best_global_step and (best := output / f"checkpoint-{self.state.best_global_step}"):
+        if self.state.best_global_step:
+            best = output / f"checkpoint-{self.state.best_global_step}"
             self.state.best_model_checkpoint = str(best) if best.exists() or best == destination else None
         with staging_folder(output, owner=self.args.should_save) as staging:
             self._write_model(staging, final=False)  # First, so that its manifest lists no optimizer state.

@@ -1,7 +1,6 @@
 """The features that the original's checkpoints were trained on."""
 
 import logging
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -39,7 +38,7 @@ class OpaqueImageBind(ImageBind):
 class WhisperSummary(EncoderModality):
     """One vector a clip: the decoder's state after its start token."""
 
-    defaults: Mapping[str, Any] = {"placeholder": "<speech>", "data_key": "speech_audios"}
+    defaults = {"placeholder": "<speech>", "data_key": "speech_audios"}
     media_type = "audio"
 
     def __init__(self, settings: ModalitySettings, device: torch.device) -> None:

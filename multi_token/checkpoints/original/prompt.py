@@ -21,8 +21,6 @@ _LITERALS = {"<unk>": 0, "<s>": 1, "</s>": 2}
 
 
 class OriginalPrompter(Prompter):
-    style = "original"
-
     def __init__(
         self,
         tokenizer: Any,
