@@ -190,6 +190,12 @@ def test_the_middle_run_of_frames_is_taken():
     assert [middle_run(total, 8)[0] for total in (9, 10, 11, 109)] == [0, 0, 1, 50]
 
 
+def stock_inputs(processor, photo):
+    parts = [{"type": "image", "image": Image.open(photo)}, {"type": "text", "text": "What is this?"}]
+    options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    return processor.apply_chat_template([{"role": "user", "content": parts}], **options)
+
+
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_a_llava_matches_transformers_and_can_be_tuned(encoder, data, tmp_path, family):
     template = (
@@ -210,14 +216,7 @@ def test_a_llava_matches_transformers_and_can_be_tuned(encoder, data, tmp_path, 
     processor = tf.LlavaProcessor(pictures, tokenizer, 8, "default", template, num_additional_image_tokens=1)
     stock.save_pretrained(folder)
     processor.save_pretrained(folder)
-    parts = [{"type": "image", "image": Image.open(data / "red.png")}, {"type": "text", "text": "What is this?"}]
-    inputs = processor.apply_chat_template(
-        [{"role": "user", "content": parts}],
-        add_generation_prompt=True,
-        tokenize=True,
-        return_dict=True,
-        return_tensors="pt",
-    )
+    inputs = stock_inputs(processor, data / "red.png")
     request = tiny.row("<image>What is this?", images=[str(data / "red.png")])
     torch.testing.assert_close(
         tiny.logits_of(multi_token.load(folder), request), stock(**inputs).logits[0], atol=1e-4, rtol=1e-4
@@ -236,14 +235,7 @@ def test_smolvlm_matches_transformers(request, tmp_path):
     if not photo.exists():
         photo = request.config.rootpath / "docs/web-page.png"
     processor = tf.AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=False)
-    parts = [{"type": "image", "image": Image.open(photo)}, {"type": "text", "text": "What is this?"}]
-    inputs = processor.apply_chat_template(
-        [{"role": "user", "content": parts}],
-        add_generation_prompt=True,
-        tokenize=True,
-        return_dict=True,
-        return_tensors="pt",
-    )
+    inputs = stock_inputs(processor, photo)
     with torch.no_grad():
         expected = tf.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)(**inputs).logits
     model = multi_token.load(SMOLVLM)

@@ -16,6 +16,7 @@ from multi_token.media.audio import decode_audio
 from multi_token.media.image import decode_image
 from multi_token.media.source import Access, content_hash
 from multi_token.media.video import decode_video
+from multi_token.modalities.registry import build_modality
 
 
 def saved(image, format="PNG", **options):
@@ -220,6 +221,8 @@ def test_damaged_media_give_a_result_or_our_own_error(monkeypatch):
     cases += [
         (lambda content: decode_video(content, 4), clip) for clip in (tiny.video(), tiny.video(12, "webm", "libvpx"))
     ]
+    np.save(array := io.BytesIO(), np.ones((3, 4)))
+    cases += [(build_modality({"builder": "vector"}, tiny.CPU).decode, array.getvalue())]
     for decode, content in cases:
         for _ in range(60):
             try:

@@ -161,7 +161,7 @@ def test_each_mode_learns_and_its_checkpoint_loads(run, settings):
 @pytest.mark.parametrize(
     "settings", [{"lora_dropout": 0.2}, {"pretrain_projectors": True}, {"lora_enable": False}, {"streaming": True}]
 )
-@pytest.mark.parametrize("stop", [2, 3, 4])  # An epoch is three steps.
+@pytest.mark.parametrize("stop", [2, 3, 4, 8])  # An epoch is three steps, and the run is eight.
 def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(run, tmp_path, settings, stop):
     settings = {**settings, "max_steps": 8, "save_steps": 1, "save_total_limit": 8}
     straight = run("straight", **settings)

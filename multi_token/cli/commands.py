@@ -34,6 +34,8 @@ def _training_values(command: str, description: str, arguments: list[str]) -> di
     parser.add_argument("--config", metavar="FILE.yaml", help="A recipe, or a shipped one's name. Flags override it.")
     flags = parser.read(arguments, foreign_flags=True)
     recipe = read_recipe(flags.pop("config")) if "config" in flags else {}
+    if "num_train_epochs" in flags:
+        recipe.pop("max_steps", None)  # It would win over the flag.
     return _load_plugins({**recipe, **flags})
 
 

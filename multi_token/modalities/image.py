@@ -8,10 +8,18 @@ import torch
 from PIL import Image
 from pydantic import Field
 from torch import Tensor
-from transformers import AutoImageProcessor, AutoModel
+from transformers import AutoModel
+from transformers.models.auto.image_processing_auto import AutoImageProcessor  # Works without torchvision.
 
+from multi_token import hub
 from multi_token.media.image import decode_image
 from multi_token.modalities.base import EncoderModality, MediaType, ModalitySettings, pool
+
+
+def load_image_processor(settings: ModalitySettings) -> Any:
+    """Pillow's version where there is one, so that a model sees the same pixels with and without torchvision."""
+    what = f"the image processor that {settings.builder} needs"
+    return hub.load_part(AutoImageProcessor, str(settings.encoder), settings.revision, what=what, backend="pil")
 
 
 class PictureSettings(ModalitySettings):
@@ -25,7 +33,7 @@ class Picture(EncoderModality):
 
     def __init__(self, settings: PictureSettings, device: torch.device) -> None:
         super().__init__(settings, device)
-        self.image_processor = self.load_part(AutoImageProcessor, f"the image processor that {settings.builder} needs")
+        self.image_processor = load_image_processor(settings)
         self.encoder = self.load_encoder(AutoModel, "vision_model", "vision_tower")
         self.rows, self.feature_size = self.encode_pictures([self.pixels(Image.new("RGB", (64, 48)))])[0].shape
         settings.token_count(self.rows)

@@ -9,13 +9,13 @@ from PIL import Image
 from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
-from transformers import AutoConfig, AutoImageProcessor, AutoModel
+from transformers import AutoConfig, AutoModel
 
 from multi_token import hub
 from multi_token.errors import MultiTokenError
 from multi_token.media.video import decode_video
 from multi_token.modalities.base import EncoderModality, Modality, ModalitySettings
-from multi_token.modalities.image import Picture, PictureSettings
+from multi_token.modalities.image import Picture, PictureSettings, load_image_processor
 
 _NAMING = {"placeholder": "<video>", "data_key": "videos"}
 
@@ -60,7 +60,7 @@ class XClip(EncoderModality):
     def __init__(self, settings: ModalitySettings, device: torch.device) -> None:
         super().__init__(settings, device)
         self.refuse_settings("X-CLIP gives one vector a video", layer=-1, pooling="none")
-        self.image_processor = self.load_part(AutoImageProcessor, "X-CLIP's image processor")
+        self.image_processor = load_image_processor(settings)
         self.encoder = self.load_encoder(AutoModel)
         self.frames = self.encoder.config.vision_config.num_frames
         self.feature_size = self.encoder.config.projection_dim

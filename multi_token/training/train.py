@@ -117,7 +117,7 @@ def _build_trainer(
 
 
 def _attach_cache(processor: Processor, settings: TrainSettings, *, writers: int) -> None:
-    if not settings.streaming if settings.feature_cache is None else settings.feature_cache:
+    if settings.feature_cache or (settings.feature_cache is None and not settings.streaming):
         folder = Path(settings.feature_cache_dir).expanduser() if settings.feature_cache_dir else None
         processor.store = FeatureCache(folder, int(settings.feature_cache_gb * 1e9), writers=writers)
 

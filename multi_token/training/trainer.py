@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
-from transformers import Trainer
+from transformers import Trainer, TrainerState
 from transformers.trainer_callback import ExportableState
 
 from multi_token import batching
@@ -40,6 +40,7 @@ def _collate(examples: list[Example]) -> dict[str, Any]:
 class MultimodalTrainer(Trainer):
     optimizer: Any
     control: Any
+    state: Any
 
     def __init__(
         self,
@@ -231,8 +232,13 @@ class MultimodalTrainer(Trainer):
         self._load_weights(Path(self.state.best_model_checkpoint))
 
     def train(self, resume_from_checkpoint: str | None = None) -> Any:
-        if resume_from_checkpoint and self.is_fsdp_enabled:
-            self._load_weights(Path(resume_from_checkpoint))
+        if resume_from_checkpoint:
+            state = TrainerState.load_from_json(str(Path(resume_from_checkpoint, "trainer_state.json")))
+            if state.global_step >= state.max_steps:  # Only the last save was lost. Trainer would take one step more.
+                self.state, best = state, self.args.load_best_model_at_end and state.best_model_checkpoint
+                return self._load_weights(Path(best or resume_from_checkpoint))
+            if self.is_fsdp_enabled:
+                self._load_weights(Path(resume_from_checkpoint))
         return super().train(resume_from_checkpoint)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
