@@ -1,17 +1,28 @@
 """Faster and smaller linear layers for a CPU, from PyTorch's own kernels. They are swapped into a stock model."""
 
+import contextlib
 import functools
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 # Layers that read the same input, and so can be one product.
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 _ROTATED_BLOCK = 64
+_FLOAT32_NOISE = 1e-6  # About what summing in another order does to a product.
+Product = Callable[[Tensor], Tensor]
+Swaps = list[tuple[nn.Module, str, nn.Module]]  # A parent, a name, and the stock layer that stood there.
+
+
+@contextlib.contextmanager
+def _fbgemm() -> Iterator[None]:
+    engine, torch.backends.quantized.engine = torch.backends.quantized.engine, "fbgemm"
+    try:
+        yield
+    finally:
+        torch.backends.quantized.engine = engine
 
 
 class Float32Product:
@@ -29,10 +40,19 @@ class Float16Product:
     """FBGEMM: weights in 16 bits, arithmetic in 32."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self.packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+        with _fbgemm():
+            self.packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+        self.linear = torch.ops.quantized.linear_dynamic_fp16.default
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        return torch.ops.quantized.linear_dynamic_fp16(inputs, self.packed)
+        return self.linear(inputs, self.packed)
+
+
+def _exact_product(weight: Tensor, bias: Tensor | None) -> Product:
+    """Most models are published in 16 bits. Kept so, they give float32's results from half the memory traffic."""
+    if can_compact(16) and (weight - weight.half()).norm() <= _FLOAT32_NOISE * weight.norm():
+        return Float16Product(weight, bias)
+    return Float32Product(weight, bias)
 
 
 @functools.cache
@@ -40,6 +60,21 @@ def _hadamard(size: int) -> Tensor:
     if size == 1:
         return torch.ones(1, 1)
     return torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), _hadamard(size // 2)) / 2**0.5
+
+
+def _pack_int8(weight: Tensor) -> torch.ScriptObject:
+    scales = weight.abs().amax(1).clamp(min=1e-12).double() / 127
+    with _fbgemm(), warnings.catch_warnings(action="ignore"):
+        quantized = torch.quantize_per_channel(weight, scales, torch.zeros_like(scales).long(), 0, torch.qint8)
+        return torch.ops.quantized.linear_prepack(quantized, None)
+
+
+@functools.cache
+def _activation_levels() -> int:
+    """All eight bits where the largest product comes out right. Without VNNI, pairs are summed in 16 bits: seven."""
+    ones = torch.ones(64, 64)
+    sums = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32(ones, 1 / 127, 128, _pack_int8(ones))
+    return 127 if torch.allclose(sums, 64 * ones, rtol=1e-3) else 63
 
 
 class Int8Product:
@@ -52,11 +87,8 @@ class Int8Product:
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self.block = min(_ROTATED_BLOCK, weight.shape[1] & -weight.shape[1])
         self.rotation, self.bias = _hadamard(self.block), bias
-        weight = self._rotate(weight)
-        scales = weight.abs().amax(1).clamp(min=1e-12).double() / 127
-        with warnings.catch_warnings(action="ignore"):
-            quantized = torch.quantize_per_channel(weight, scales, torch.zeros_like(scales).long(), 0, torch.qint8)
-        self.packed = torch.ops.quantized.linear_prepack(quantized, None)
+        self.packed, self.levels = _pack_int8(self._rotate(weight)), _activation_levels()
+        self.floor = torch.tensor(1e-12)  # A Python number would be wrapped and converted at every call.
         self.linear = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default
 
     def _rotate(self, rows: Tensor) -> Tensor:
@@ -64,16 +96,15 @@ class Int8Product:
 
     def __call__(self, inputs: Tensor) -> Tensor:
         inputs = self._rotate(inputs)
-        peaks = inputs.abs().amax(-1, keepdim=True).add_(1e-12)
-        # Seven bits of the eight, since AVX2 sums pairs of products in 16.
-        outputs = self.linear(inputs.div_(peaks), 1 / 63, 64, self.packed).mul_(peaks)
+        peaks = inputs.abs().amax(-1, keepdim=True).add_(self.floor)
+        outputs = self.linear(inputs.div_(peaks), 1 / self.levels, self.levels + 1, self.packed).mul_(peaks)
         return outputs if self.bias is None else outputs.add_(self.bias)
 
 
 class _SharedProduct:
     """Computes several layers' outputs when the first is called, and hands the others theirs."""
 
-    def __init__(self, product: Any, sizes: list[int]) -> None:
+    def __init__(self, product: Product, sizes: list[int]) -> None:
         self.product, self.sizes = product, sizes
         self.last: tuple[Tensor, tuple[Tensor, ...]] | None = None
 
@@ -88,7 +119,7 @@ class _SharedProduct:
 class Kernel(nn.Module):
     """Stands where a stock layer stood. It has no hooks, and so skips the cost of looking for them."""
 
-    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, function: Product) -> None:
         super().__init__()
         self.function = function
 
@@ -96,8 +127,8 @@ class Kernel(nn.Module):
         return self.function(inputs)
 
 
-def _swap_linears(lm: nn.Module, product: type) -> list[tuple[nn.Module, str, nn.Module]]:
-    swapped: list[tuple[nn.Module, str, nn.Module]] = []
+def _swap_linears(lm: nn.Module, product: Callable[[Tensor, Tensor | None], Product], *, reversible: bool) -> Swaps:
+    swapped: Swaps = []
     # Holding on to the layers themselves would keep all their weights in memory until the end.
     for parent in [module for module in lm.modules() if not isinstance(module, nn.Linear)]:
         linears = {name: child for name, child in parent.named_children() if type(child) is nn.Linear}
@@ -115,21 +146,25 @@ def _swap_linears(lm: nn.Module, product: type) -> list[tuple[nn.Module, str, nn
             shared = _SharedProduct(made, [layer.out_features for layer in layers])
             for index, (name, layer) in enumerate(zip(names, layers, strict=True)):
                 setattr(parent, name, Kernel(functools.partial(shared.part, index) if len(names) > 1 else made))
-                if product is Float32Product:
+                if reversible:
                     swapped.append((parent, name, layer))
     return swapped
 
 
-def _swap_norms(lm: nn.Module) -> list[tuple[nn.Module, str, nn.Module]]:
-    """Replaces each norm that proves to be a plain RMS norm, and is written as seven Python operations, with one."""
+def _rms_norm(weight: Tensor, epsilon: float) -> Product:
+    """Four operations. On a CPU, torch's own `rms_norm` is a dozen, and for a few tokens their number is the cost."""
+    scale, floor = weight * len(weight) ** 0.5, torch.tensor((len(weight) * epsilon) ** 0.5)
+    return lambda inputs: (inputs * scale).div_(torch.linalg.vector_norm(inputs, 2, -1, True).hypot_(floor))
+
+
+def _swap_norms(lm: nn.Module) -> Swaps:
+    """Replaces each norm that proves to be a plain RMS norm."""
     swapped = []
     for parent in list(lm.modules()):
         for name, norm in list(parent.named_children()):
             weight, epsilon = getattr(norm, "weight", None), getattr(norm, "variance_epsilon", None)
             if type(norm).__name__.endswith("RMSNorm") and weight is not None and epsilon is not None:
-                fused = functools.partial(
-                    functional.rms_norm, normalized_shape=weight.shape, weight=weight, eps=epsilon
-                )
+                fused = _rms_norm(weight, epsilon)
                 probe = torch.linspace(-1, 2, len(weight))[None, None]
                 if torch.allclose(norm(probe), fused(probe), atol=1e-6):
                     setattr(parent, name, Kernel(fused))
@@ -144,11 +179,10 @@ def can_compact(bits: int) -> bool:
 @torch.no_grad()
 def compact(lm: nn.Module, bits: int) -> None:
     """Keeps the linear layers' weights in 16 or 8 bits, and all else in 32. One layer at a time is widened."""
-    engine, torch.backends.quantized.engine = torch.backends.quantized.engine, "fbgemm"
-    try:
-        _swap_linears(lm, Int8Product if bits == 8 else Float16Product)
-    finally:
-        torch.backends.quantized.engine = engine
+    head = getattr(lm, "lm_head", None)
+    if type(head) is nn.Linear:  # Its rounding would go straight into the logits.
+        lm.lm_head = Kernel(Float16Product(head.weight.float(), None if head.bias is None else head.bias.float()))
+    _swap_linears(lm, Int8Product if bits == 8 else Float16Product, reversible=False)
     lm.float()
 
 
@@ -157,7 +191,7 @@ def accelerate(lm: nn.Module, *, pack_weights: bool) -> Callable[[], None]:
     """Speeds up a float32 model on a CPU. Returns the way back, which keeps the stock weights alive."""
     swapped = _swap_norms(lm)
     if pack_weights and torch.backends.mkldnn.is_available():
-        swapped += _swap_linears(lm, Float32Product)
+        swapped += _swap_linears(lm, _exact_product, reversible=True)
 
     def undo() -> None:
         for parent, name, layer in swapped:

@@ -20,11 +20,13 @@ def running(checkpoint, loading=None, **settings):
     loading = LoadSettings.parse({"model_lora_path": str(checkpoint), **(loading or {})})
     defaults = SamplingOptions.parse({"max_new_tokens": 16})
     server = Server(create_service(loading, ServerSettings.parse({"port": 0, **settings}), defaults))
-    server.start()
+    thread = threading.Thread(target=server.run, daemon=True)
+    thread.start()
     try:
         yield server
     finally:
-        server.stop()
+        server.stopping.set()
+        thread.join()
 
 
 def send(server, path, body=None, **headers):

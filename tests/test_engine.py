@@ -132,6 +132,19 @@ def test_what_the_fast_path_gets_wrong_falls_back_to_generate(lm, senses, tmp_pa
     assert cause in caplog.text
 
 
+@pytest.mark.parametrize("published_in", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("size", [1e-6, 0.02, 1e5])
+def test_packed_weights_keep_the_precision_of_float32(published_in, size):
+    torch.manual_seed(0)
+    layer, inputs = torch.nn.Sequential(torch.nn.Linear(128, 48, bias=False)), torch.randn(1, 5, 128)
+    layer[0].weight.data = (torch.randn(48, 128) * size).to(published_in).nan_to_num().float()
+    exact = inputs.double() @ layer[0].weight.double().T
+    kernels.accelerate(layer, pack_weights=True)
+    assert (layer(inputs) - exact).norm() / exact.norm() < 2e-6
+    fits = published_in == torch.float16 or (published_in, size) == (torch.bfloat16, 0.02)
+    assert isinstance(layer[0].function, kernels.Float16Product) == (fits and kernels.can_compact(16))
+
+
 def test_an_8_bit_product_is_close_and_independent_of_its_batch():
     torch.manual_seed(0)
     layer, inputs = torch.nn.Sequential(torch.nn.Linear(128, 48)), torch.randn(1, 5, 128)

@@ -20,7 +20,6 @@ class Engine:
         self.waiting: deque[Completion] = deque()
         self._wake = threading.Event()
         self._closing = False
-        self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
 
     def submit(self, completion: Completion) -> None:
         """May be called from any thread."""
@@ -38,7 +37,7 @@ class Engine:
             completion.abort(error)
 
     def run(self, completions: Iterable[Completion]) -> None:
-        """Finishes these in the calling thread, for an engine that was not started."""
+        """Finishes these in the calling thread, for an engine that is not serving."""
         completions = list(completions)
         for completion in completions:
             self.submit(completion)
@@ -49,18 +48,18 @@ class Engine:
             if completion.error:
                 raise completion.error
 
-    def start(self) -> None:
-        self._thread.start()
-
     def close(self) -> None:
-        """Returns once all that was submitted is done."""
+        """Lets `serve` return once all that was submitted is done. May be called from any thread."""
         self._closing = True
         self._wake.set()
-        if self._thread.is_alive():
-            self._thread.join()
 
     @torch.inference_mode()
-    def _serve(self) -> None:
+    def serve(self) -> None:
+        """Call it in the thread that loaded the model.
+
+        torch keeps a pool of workers for each thread that has used it. While there are more workers than cores, they
+        sleep between operations, and waking them can double the cost of a token.
+        """
         while self.has_work() or not self._closing:
             if self.has_work():
                 self.step()

@@ -16,6 +16,8 @@ from multi_token.model import MultimodalLM
 
 logger = logging.getLogger(__name__)
 _PROBE = "The quick brown fox jumps over the lazy dog, and then it counts from one to ten before it runs home again."
+# With few bits, one value that rounds the other way moves a real model's logits by up to a tenth.
+_ROUNDED_ERROR = 0.25
 
 
 def create_engine(
@@ -39,8 +41,8 @@ def create_engine(
                 # Until the check has passed, the weights are in memory twice.
                 has_room = lm.get_memory_footprint() * 1.2 < hardware.free_memory(model.device)
                 undo.callback(kernels.accelerate(lm, pack_weights=has_room))
-            if not (error := _largest_error(runner, probes, expected)) <= (0.1 if rounded else 1e-3):
-                raise ArithmeticError(f"its logits differ from the plain forward's by {error:.2g} of their size")
+            if not (error := _largest_error(runner, probes, expected)) <= (_ROUNDED_ERROR if rounded else 1e-3):
+                raise ArithmeticError(f"its logits differ from the plain forward's by {error:.2g} of their spread")
         except Exception as reason:
             logger.warning("The batching engine cannot run this model: %s. Falling back to generate.", summary(reason))
             return Engine(model)
@@ -60,5 +62,5 @@ def _largest_error(runner: Runner, probes: list[list[int]], expected: list[torch
         for index, logits in zip(active, runner.forward(feeds), strict=True):
             cached[index] += counts[index]
             reference = expected[index][cached[index] - 1]
-            errors.append((logits - reference).norm() / reference.norm())
+            errors.append((logits - reference).std() / reference.std())  # A shift of all logits changes nothing.
     return float(torch.stack(errors).max())

@@ -28,6 +28,7 @@ from multi_token.settings import LoadSettings
 logger = logging.getLogger(__name__)
 _SPARE_THREADS = 8  # For /health and refusals when every slot is taken.
 _FLUSH_SECONDS = 10
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class _JsonErrorTask(ErrorTask):
@@ -78,14 +79,18 @@ class Server:
         )
         self._waitress.channel_class = _Channel
         self._thread = threading.Thread(target=self._waitress.run, name="http", daemon=True)
+        self.stopping = threading.Event()
 
-    def start(self) -> None:
-        self.service.engine.start()
+    def run(self) -> None:
+        """Runs the engine in this thread. Once `stopping` is set, refuses new work and finishes what was accepted."""
         self._thread.start()
+        threading.Thread(target=self._drain, name="drain", daemon=True).start()
+        self.service.engine.serve()
 
-    def stop(self) -> None:
-        """Refuses new work, and finishes what was accepted."""
+    def _drain(self) -> None:
+        self.stopping.wait()
         self.service.closing = True
+        logger.info("Finishing %d answer(s). Signal again to stop at once.", self.service.active)
         while self.service.active:
             time.sleep(0.05)
         deadline = time.monotonic() + _FLUSH_SECONDS
@@ -97,7 +102,7 @@ class Server:
         self._waitress.task_dispatcher.shutdown()
         self._waitress.trigger.pull_trigger(lambda: wasyncore.close_all(self._waitress._map))
         self._thread.join(_FLUSH_SECONDS)
-        self.service.close()
+        self.service.engine.close()
 
 
 def create_service(loading: LoadSettings, settings: ServerSettings, defaults: SamplingOptions) -> Service:
@@ -124,13 +129,13 @@ def serve(loading: LoadSettings, settings: ServerSettings, defaults: SamplingOpt
         )
     logging.getLogger("waitress.queue").setLevel(logging.ERROR)
     server = Server(create_service(loading, settings, defaults))
-    stopping = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stopping.set())
-    server.start()
+
+    def stop(*_: Any) -> None:
+        for number in _STOP_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        server.stopping.set()
+
+    for number in _STOP_SIGNALS:
+        signal.signal(number, stop)
     print(f"Serving {server.service.name} at {server.url}\n{hint.replace('{url}', server.url)}".strip(), flush=True)
-    stopping.wait()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_DFL)
-    logger.info("Finishing %d answer(s). Signal again to stop at once.", server.service.active)
-    server.stop()
+    server.run()

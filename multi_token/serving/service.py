@@ -72,8 +72,7 @@ class Service:
         self.metrics.active.set_function(lambda: self.active)
         self.metrics.media_cache.set_function(lambda: media.bytes)
         self._lock = threading.Lock()
-        # One thread for all encoders, since torch starts a pool of workers for each thread that calls it.
-        self._encoder = ThreadPoolExecutor(1, "encoder")
+        self._encoding = threading.Lock()
 
     def start(self, job: Job, client_left: Callable[[], bool]) -> Answers:
         self._check_sizes(job)
@@ -87,10 +86,6 @@ class Service:
         for completion in answers.completions:
             self.engine.submit(completion)
         return answers
-
-    def close(self) -> None:
-        self.engine.close()
-        self._encoder.shutdown()
 
     def _check_sizes(self, job: Job) -> None:
         if (items := len(items_of(job.turns))) > self.settings.max_items:
@@ -126,7 +121,9 @@ class Service:
         if all(item.features is not None for item in items):
             prompt = self.processor.build(job.turns)
         else:
-            prompt = self._encoder.submit(self._encode, job.turns, client_left).result()
+            # In a thread that then ends, and takes its torch workers with it: see `Engine.serve`.
+            with self._encoding, ThreadPoolExecutor(1, "encoder") as thread:
+                prompt = thread.submit(self._encode, job.turns, client_left).result()
         for item in items:
             item.given = None  # May be megabytes of base64.
         for index, constraint in enumerate(constraints):
