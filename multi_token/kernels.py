@@ -42,7 +42,7 @@ class Float16Product:
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         with _fbgemm():
             self.packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
-        self.linear = torch.ops.quantized.linear_dynamic_fp16.default
+        self.linear = torch.ops.quantized.linear_dynamic_fp16.op
 
     def __call__(self, inputs: Tensor) -> Tensor:
         return self.linear(inputs, self.packed)
@@ -89,7 +89,7 @@ class Int8Product:
         self.rotation, self.bias = _hadamard(self.block), bias
         self.packed, self.levels = _pack_int8(self._rotate(weight)), _activation_levels()
         self.floor = torch.tensor(1e-12)  # A Python number would be wrapped and converted at every call.
-        self.linear = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default
+        self.linear = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.op
 
     def _rotate(self, rows: Tensor) -> Tensor:
         return torch.mm(rows.reshape(-1, self.block), self.rotation).view_as(rows)

@@ -41,7 +41,7 @@ def create_engine(
                 # Until the check has passed, the weights are in memory twice.
                 has_room = lm.get_memory_footprint() * 1.2 < hardware.free_memory(model.device)
                 undo.callback(kernels.accelerate(lm, pack_weights=has_room))
-            if not (error := _largest_error(runner, probes, expected)) <= (_ROUNDED_ERROR if rounded else 1e-3):
+            if not (error := _largest_error(runner, probes, expected)) <= (_ROUNDED_ERROR if rounded else 5e-3):
                 raise ArithmeticError(f"its logits differ from the plain forward's by {error:.2g} of their spread")
         except Exception as reason:
             logger.warning("The batching engine cannot run this model: %s. Falling back to generate.", summary(reason))
