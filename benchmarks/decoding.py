@@ -1,11 +1,19 @@
-"""Our server beside transformers' generate, llama.cpp and vLLM: one model, the same lengths, one run."""
+"""Our server beside transformers' generate, llama.cpp and vLLM: one model, the same lengths, one run.
 
+The contenders take turns in every round, so that a machine whose speed drifts treats them alike.
+"""
+
+import contextlib
+import functools
 import resource
 import statistics
 import subprocess
+import sys
 import time
+from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count
+from itertools import count, product
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +23,8 @@ from common import LM, parser, read_rows, report
 from servers import Running, data_uri
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-NEW_TOKENS, ROUNDS = 128, 3
+NEW_TOKENS = 128
+NEVER_STOP = {"logit_bias": {"2": -100}}
 CHAT = "/v1/chat/completions"
 NUMBERS = count(100)  # No two prompts are equal.
 
@@ -25,57 +34,69 @@ def messages() -> list[dict[str, str]]:
 
 
 def request(tokens: int, **extra: Any) -> dict[str, Any]:
-    return {"messages": messages(), "temperature": 0, "max_tokens": tokens, "logit_bias": {"2": -100}, **extra}
+    return {"messages": messages(), "temperature": 0, "max_tokens": tokens, **NEVER_STOP, **extra}
 
 
-def rate(server: Running, streams: int, **extra: Any) -> float:
-    """Tokens a second over whole requests, prompt and HTTP included."""
-    started = time.perf_counter()
+def serve_streams(server: Running, streams: int, tokens: int) -> None:
+    server.resume()
     with ThreadPoolExecutor(streams) as clients:
-        tokens = sum(clients.map(lambda _: server.stream(CHAT, request(NEW_TOKENS, **extra))[2], range(streams)))
-    assert tokens == streams * NEW_TOKENS
-    return tokens / (time.perf_counter() - started)
+        counts = list(clients.map(lambda _: server.stream(CHAT, request(tokens, model=LM))[2], range(streams)))
+    server.pause()
+    assert counts == [tokens] * streams
 
 
-def time_server(name: str, server: Running, rounds: int = ROUNDS, **extra: Any) -> None:
-    server.stream(CHAT, request(8, **extra))
-    rates = {
-        f"streams_{streams}": statistics.median(rate(server, streams, **extra) for _ in range(rounds))
-        for streams in (1, 8)
-    }
-    report(name, **rates, peak_mb=server.peak_mb())
-
-
-def time_generate() -> None:
+def load_generate() -> Callable[..., None]:
     tokenizer, model = AutoTokenizer.from_pretrained(LM), AutoModelForCausalLM.from_pretrained(LM, dtype=torch.float32)
 
-    def once(streams: int, tokens: int = NEW_TOKENS, **options: Any) -> float:
+    def generate(streams: int, tokens: int, **options: Any) -> None:
         inputs = tokenizer.apply_chat_template(
             [messages() for _ in range(streams)], add_generation_prompt=True, return_tensors="pt"
         )
-        started = time.perf_counter()
         model.generate(**inputs, max_new_tokens=tokens, min_new_tokens=tokens, do_sample=False, **options)
-        return streams * tokens / (time.perf_counter() - started)
 
-    once(1, 8)
-    rates = {"streams_1": statistics.median(once(1) for _ in range(ROUNDS)), "streams_8": once(8)}
-    report("generate", **rates, peak_mb=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
-    report("generate, no cache", streams_1=once(1, use_cache=False))
+    return generate
 
 
-def time_llama_cpp(programs: Path, work: Path) -> None:
-    from gguf_file import write_gguf
-
+def llama_cpp_servers(programs: Path, work: Path) -> dict[str, Any]:
     files = {"F32": work / "f32.gguf", "Q8_0": work / "q8.gguf"}
     if not files["Q8_0"].exists():
-        write_gguf(LM, files["F32"])
-        subprocess.run(
-            [programs / "llama-quantize", files["F32"], files["Q8_0"], "Q8_0"], check=True, capture_output=True
-        )
-    for kind, file in files.items():
-        flags = ["-m", file, "-t", torch.get_num_threads(), "--parallel", 8, "-c", 4096]
-        with servers.start(programs / "llama-server", *flags) as server:
-            time_server(f"llama.cpp {kind}", server)
+        # In a process of its own, to keep it out of generate's peak memory.
+        subprocess.run([sys.executable, Path(__file__).with_name("gguf_file.py"), LM, files["F32"]], check=True)
+        subprocess.run([programs / "llama-quantize", *files.values(), "Q8_0"], check=True, capture_output=True)
+    flags = ["-t", torch.get_num_threads(), "--parallel", 8, "-c", 4096]
+    return {
+        f"llama.cpp {kind}": servers.start(programs / "llama-server", "-m", file, *flags)
+        for kind, file in files.items()
+    }
+
+
+def rate(run: Callable[[int, int], None], streams: int) -> float:
+    """Tokens a second over whole requests, prompt and HTTP included."""
+    started = time.perf_counter()
+    run(streams, NEW_TOKENS)
+    return streams * NEW_TOKENS / (time.perf_counter() - started)
+
+
+def compare(unstarted: dict[str, Any], rounds: int) -> None:
+    generate = load_generate()
+    contenders, running = {"generate": generate}, {}
+    with contextlib.ExitStack() as stack:
+        for name, server in unstarted.items():
+            running[name] = stack.enter_context(server)
+            stack.callback(running[name].resume)
+            running[name].pause()
+            contenders[name] = functools.partial(serve_streams, running[name])
+        for run in contenders.values():
+            run(8, 4)
+        rates = defaultdict(list)
+        for _, streams, name in product(range(rounds), (1, 8), contenders):
+            rates[name, streams].append(round(rate(contenders[name], streams), 1))
+        own_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+        for name in contenders:
+            medians = {f"streams_{streams}": statistics.median(rates[name, streams]) for streams in (1, 8)}
+            peak = running[name].peak_mb() if name in running else own_peak
+            report(name, **medians, peak_mb=peak, rounds=[rates[name, 1], rates[name, 8]])
+    report("generate, no cache", streams_1=rate(functools.partial(generate, use_cache=False), 1))
 
 
 def time_first_tokens(name: str, server: Running, data: Path) -> None:
@@ -93,28 +114,29 @@ def time_first_tokens(name: str, server: Running, data: Path) -> None:
 
 
 def time_long_answer(name: str, server: Running) -> None:
-    _, times, _ = server.stream(CHAT, request(1050, logprobs=True))  # With logprobs every token is an event.
-    costs = {f"ms_at_{at}": 1000 * (times[at + 40] - times[at - 40]) / 80 for at in (100, 500, 1000)}
-    report(name, **costs)
+    # With logprobs every token is an event.
+    answers = [server.stream(CHAT, request(1050, logprobs=True))[1] for _ in range(3)]
+    for at in (100, 500, 1000):
+        report(name, at=at, ms_a_token=statistics.median(1000 * (t[at + 40] - t[at - 40]) / 80 for t in answers))
 
 
 if __name__ == "__main__":
     flags = parser(__doc__)
     flags.add_argument("--llama_cpp", type=Path, help="The folder with llama-server and llama-quantize.")
     flags.add_argument("--vllm", type=Path, help="The vllm program.")
-    flags.add_argument("--checkpoint", default="smol-digits", help=f"Any checkpoint on {LM}.")
+    flags.add_argument("--lora", help=f"A checkpoint with LoRA on {LM}. Merged, its weights need all 32 bits.")
+    flags.add_argument("--rounds", type=int, default=5)
     arguments = flags.parse_args()
     arguments.work.mkdir(parents=True, exist_ok=True)
-    time_generate()
-    for bits in (32, 16, 8):
-        with servers.ours(arguments.checkpoint, "--load_bits", bits) as running:
-            time_server(f"ours, {bits} bits", running)
-            if bits == 32:
-                time_long_answer("ours, 32 bits", running)
+    chosen = {f"ours, {bits} bits": servers.ours("smol-digits", "--load_bits", bits) for bits in (32, 8)}
+    if arguments.lora:
+        chosen["ours, 32 bits, LoRA"] = servers.ours(arguments.lora, "--load_bits", 32)
     if arguments.llama_cpp:
-        time_llama_cpp(arguments.llama_cpp, arguments.work)
+        chosen |= llama_cpp_servers(arguments.llama_cpp, arguments.work)
     if arguments.vllm:
-        with servers.vllm(arguments.vllm, LM) as running:
-            time_server("vLLM float32", running, rounds=1, model=LM)
+        chosen["vLLM float32"] = servers.vllm(arguments.vllm, LM)
+    compare(chosen, arguments.rounds)
+    with servers.ours("smol-digits") as running:
+        time_long_answer("ours, 32 bits", running)
     with servers.ours("smol-omni") as running:
         time_first_tokens("smol-omni", running, arguments.data)

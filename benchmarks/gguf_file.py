@@ -1,6 +1,7 @@
 """Writes SmolLM2 as a float32 GGUF file, for timing llama.cpp. Needs `pip install gguf`."""
 
 import json
+import sys
 from pathlib import Path
 
 import gguf
@@ -44,3 +45,7 @@ def write_gguf(name: str, file: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+if __name__ == "__main__":
+    write_gguf(sys.argv[1], Path(sys.argv[2]))

@@ -22,9 +22,21 @@ class Running:
     url: str
     process: psutil.Process
 
+    def processes(self) -> list[psutil.Process]:
+        return [self.process, *self.process.children(recursive=True)]
+
+    def pause(self) -> None:
+        """Some servers poll while idle, which would slow the one being timed."""
+        for process in self.processes():
+            process.suspend()
+
+    def resume(self) -> None:
+        for process in self.processes():
+            process.resume()
+
     def peak_mb(self) -> int:
         """The most that was ever resident, start-up included. Linux only."""
-        statuses = [Path(f"/proc/{one.pid}/status").read_text() for one in (self.process, *self.process.children(True))]
+        statuses = [Path(f"/proc/{one.pid}/status").read_text() for one in self.processes()]
         return sum(int(status.split("VmHWM:")[1].split()[0]) for status in statuses if "VmHWM:" in status) >> 10
 
     def post(self, path: str, body: Any) -> Any:

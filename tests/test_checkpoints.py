@@ -20,6 +20,7 @@ from multi_token.checkpoints import language_model
 from multi_token.checkpoints.manifest import file_hash, read_manifest, verify_files
 from multi_token.checkpoints.zoo import read_zoo
 from multi_token.cli.main import main
+from multi_token.engine.startup import create_engine
 from multi_token.errors import MultiTokenError
 
 PHOTO = tiny.row("<image> What is this?", images=[tiny.png("blue")])
@@ -186,6 +187,9 @@ def test_upload_sends_exactly_the_manifest_and_the_copy_answers(copy, data, tmp_
         def run(*words):
             return subprocess.run([sys.executable, *words], env=environment, capture_output=True, text=True)
 
+        refused = run(scripts / "upload_model.py", "-r", "me/model", "-m", copy, "--private")
+        assert "is public" in refused.stderr
+        assert not files
         uploaded = run(scripts / "upload_model.py", "-r", "me/model", "-m", copy)
         assert uploaded.returncode == 0, uploaded.stderr
         assert files.keys() == {"multi_token.json", *read_manifest(copy / "multi_token.json").files}
@@ -209,6 +213,10 @@ def test_the_zoos_own_checkpoints_are_whole_and_small(capsys):
         assert sum(file.stat().st_size for file in folder.iterdir()) <= 8e6
     assert main(["zoo"]) == 0
     assert capsys.readouterr().out.count("Mistral-7B-Instruct-v0.1") == 10
+
+
+def test_a_real_model_in_8_bits_passes_the_engines_check():
+    assert create_engine(multi_token.load("smol-digits", load_bits=8, device="cpu")).name == "batching"
 
 
 def test_smol_omni_answers_a_spoken_question():

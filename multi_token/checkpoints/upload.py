@@ -28,8 +28,12 @@ def upload(folder: Path, repo: str, *, private: bool = False) -> list[str]:
     try:
         api = HfApi()
         repo = api.create_repo(repo, private=private, exist_ok=True).repo_id
+        if private and not api.model_info(repo).private:  # Creating leaves an existing repository as it is.
+            raise MultiTokenError(f"{repo} exists and is public. Nothing was uploaded. Make it private first.")
         operations = [CommitOperationAdd(name, folder / name) for name in names]
         api.create_commit(repo, operations, commit_message="Upload a multi_token checkpoint")
+    except MultiTokenError:
+        raise
     except Exception as error:
         raise MultiTokenError(f"The upload to {repo} failed: {summary(error)} Is `hf auth login` done?") from error
     return names

@@ -83,14 +83,14 @@ class MultimodalTrainer(Trainer):
 
     def create_optimizer(self, model: Any = None) -> Any:
         if self.optimizer is None:
-            super().create_optimizer(*([model] if model is not None else []))
+            optimizer = super().create_optimizer(*([model] if model is not None else []))
             own = {id(parameter) for parameter in self.multimodal.projectors.parameters()}
-            groups, self.optimizer.param_groups = self.optimizer.param_groups, []
+            groups, optimizer.param_groups = optimizer.param_groups, []
             for is_projector in (False, True):
                 for group in groups:
                     if parameters := [part for part in group["params"] if (id(part) in own) == is_projector]:
                         rate = self.projector_rate if is_projector else group["lr"]
-                        self.optimizer.add_param_group({**group, "params": parameters, "lr": rate})
+                        optimizer.add_param_group({**group, "params": parameters, "lr": rate})
         return self.optimizer
 
     def make_batch(self, examples: Sequence[Example]) -> dict[str, Any]:
