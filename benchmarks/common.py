@@ -50,5 +50,11 @@ def evaluate(model: Path | str, dataset: Path | str, *, tokens: int = 8, bits: i
     return evaluate_checkpoint(loading, TableSettings.parse({}), sampling, dataset_path=str(dataset), **options)
 
 
+def peak_mb(pid: int | str = "self") -> int:
+    """The most that was ever resident. Linux only. `ru_maxrss` will not do: a child inherits its parent's."""
+    _, found, rest = Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")
+    return int(rest.split()[0]) >> 10 if found else 0
+
+
 def report(name: str, **figures: Any) -> None:
     print(json.dumps({"result": name, **figures}), flush=True)

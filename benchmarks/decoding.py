@@ -5,7 +5,6 @@ The contenders take turns in every round, so that a machine whose speed drifts t
 
 import contextlib
 import functools
-import resource
 import statistics
 import subprocess
 import sys
@@ -19,7 +18,7 @@ from typing import Any
 
 import servers
 import torch
-from common import LM, parser, read_rows, report
+from common import LM, parser, peak_mb, read_rows, report
 from servers import Running, data_uri
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -91,10 +90,10 @@ def compare(unstarted: dict[str, Any], rounds: int) -> None:
         rates = defaultdict(list)
         for _, streams, name in product(range(rounds), (1, 8), contenders):
             rates[name, streams].append(round(rate(contenders[name], streams), 1))
-        own_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+            print(f"{name}, {streams} at once: {rates[name, streams]}", file=sys.stderr)
         for name in contenders:
             medians = {f"streams_{streams}": statistics.median(rates[name, streams]) for streams in (1, 8)}
-            peak = running[name].peak_mb() if name in running else own_peak
+            peak = running[name].peak_mb() if name in running else peak_mb()
             report(name, **medians, peak_mb=peak, rounds=[rates[name, 1], rates[name, 8]])
     report("generate, no cache", streams_1=rate(functools.partial(generate, use_cache=False), 1))
 
@@ -125,7 +124,7 @@ if __name__ == "__main__":
     flags.add_argument("--llama_cpp", type=Path, help="The folder with llama-server and llama-quantize.")
     flags.add_argument("--vllm", type=Path, help="The vllm program.")
     flags.add_argument("--lora", help=f"A checkpoint with LoRA on {LM}. Merged, its weights need all 32 bits.")
-    flags.add_argument("--rounds", type=int, default=5)
+    flags.add_argument("--rounds", type=int, default=3)
     arguments = flags.parse_args()
     arguments.work.mkdir(parents=True, exist_ok=True)
     chosen = {f"ours, {bits} bits": servers.ours("smol-digits", "--load_bits", bits) for bits in (32, 8)}

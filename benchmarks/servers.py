@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from common import peak_mb
 
 
 @dataclass
@@ -35,9 +36,7 @@ class Running:
             process.resume()
 
     def peak_mb(self) -> int:
-        """The most that was ever resident, start-up included. Linux only."""
-        statuses = [Path(f"/proc/{one.pid}/status").read_text() for one in self.processes()]
-        return sum(int(status.split("VmHWM:")[1].split()[0]) for status in statuses if "VmHWM:" in status) >> 10
+        return sum(peak_mb(process.pid) for process in self.processes())
 
     def post(self, path: str, body: Any) -> Any:
         data = body if isinstance(body, bytes) else json.dumps(body).encode()

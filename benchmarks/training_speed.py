@@ -2,7 +2,6 @@
 
 import json
 import random
-import resource
 import subprocess
 import sys
 import tempfile
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from common import LM, Row, parser, read_rows, report, write_rows
+from common import LM, Row, parser, peak_mb, read_rows, report, write_rows
 from peft import LoraConfig, get_peft_model
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, set_seed
@@ -127,12 +126,7 @@ if __name__ == "__main__":
         sample = random.Random(0).sample(every, arguments.rows)
         if chosen == "once":
             each = ours(sample, WHISPER)["seconds"] / len(sample)
-            report(
-                "once",
-                rows=len(sample),
-                seconds_a_row=each,
-                peak_mb=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10,
-            )
+            report("once", rows=len(sample), seconds_a_row=each, peak_mb=peak_mb())
         elif chosen == "scaling":  # In processes of their own, for the peak memory.
             for count in (arguments.rows, 10 * arguments.rows):
                 command = [sys.executable, __file__, "once", "--data", arguments.data, "--rows", str(count)]
