@@ -103,7 +103,7 @@ def test_audio_keeps_its_pitch_length_and_level(make):
     samples = decode_audio(make(), 16_000)
     assert len(samples) == pytest.approx(16_000, abs=1_600)
     assert np.abs(np.fft.rfft(samples, 16_000)).argmax() == 440
-    assert samples.std() == pytest.approx(0.35, abs=0.04)
+    assert samples.std() == pytest.approx(0.35, abs=0.05)  # AAC filters the tone out of 7.1's bass channel.
 
 
 def test_empty_audio_is_an_error():

@@ -158,6 +158,14 @@ def test_each_mode_learns_and_its_checkpoint_loads(run, settings):
         assert {value.dtype for value in load_file(folder / "export/model.safetensors").values()} == {torch.float32}
 
 
+@pytest.mark.parametrize("bits", [4, 8])
+def test_evaluating_a_quantised_model_does_not_change_what_it_learns(run, recipe, tmp_path, bits):
+    base = tiny.make_lm(tmp_path / "base", hidden_size=128, intermediate_size=128)
+    settings = {**SGD, "model_name_or_path": base, "bits": bits, "max_steps": 3, "save_steps": 1}
+    evaluated = run("evaluated", **settings, eval_dataset_path=recipe["dataset_path"])
+    torch.testing.assert_close(weights(evaluated), weights(run("plain", **settings)))
+
+
 @pytest.mark.parametrize(
     "settings", [{"lora_dropout": 0.2}, {"pretrain_projectors": True}, {"lora_enable": False}, {"streaming": True}]
 )

@@ -85,6 +85,16 @@ def load_lm(
     return lm.requires_grad_(False), projector
 
 
+def limit_repacking(lm: Any, *, training: bool) -> None:
+    """On a CPU with AVX-512, bitsandbytes repacks a 4-bit layer the first time that it runs without gradients.
+
+    No gradient passes through it afterwards, and the repacking fails unless the layer is made of whole blocks.
+    """
+    for layer in lm.modules():
+        if getattr(layer, "support_avx512bf16_for_cpu", False):
+            layer.support_avx512bf16_for_cpu = not (training or layer.out_features % 32 or layer.in_features % 64)
+
+
 def _compare_with_trained_base(blueprint: Blueprint, lm: Any) -> None:
     table = lm.get_input_embeddings().weight
     signature = table[len(table) // 2, :16].detach().float().cpu()

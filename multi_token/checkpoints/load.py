@@ -63,6 +63,7 @@ def load_model(settings: LoadSettings, *, merge_adapter: bool = True) -> Multimo
     else:
         dtype = torch.float32 if bits == 32 or (on_cpu and quantize_bits) else hardware.half_dtype(device)
     model = assemble(blueprint, processor, device, dtype, quantize_bits=quantize_bits)
+    language_model.limit_repacking(model.lm, training=False)
     # Merging into quantised weights would round away what was learned.
     if blueprint.adapter_folder and merge_adapter and not quantize_bits:
         model.lm = model.lm.merge_and_unload()

@@ -97,6 +97,7 @@ def _build_trainer(
     language_model.check_memory(language_model.read_config(plan.blueprint), bits or dtype.itemsize * 8, home)
     set_seed(arguments.seed)
     model = assemble(plan.blueprint, processor, home, dtype, quantize_bits=bits, train_adapter=plan.lm == "lora")
+    language_model.limit_repacking(model.lm, training=True)
     make_trainable(model, plan, settings)
     count = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     logger.info(
