@@ -130,6 +130,8 @@ def test_export_is_an_ordinary_merged_model_and_still_a_checkpoint(trained, tmp_
     assert "llama.cpp will not run the projectors" in printed
     assert main(command) == 1
     moved, ours = shutil.move(tmp_path / "out", tmp_path / "moved"), multi_token.load(trained, merge_adapter=False)
+    index = json.loads((tmp_path / "moved/model.safetensors.index.json").read_text())  # By which vLLM picks its files.
+    assert set(index["weight_map"].values()) == {"model.safetensors"}
     ids = torch.tensor([tiny.prompt_of(ours, tiny.row("What is this?")).ids])
     torch.testing.assert_close(
         tf.AutoModelForCausalLM.from_pretrained(moved)(ids).logits, ours(ids).logits, atol=1e-3, rtol=0

@@ -1,8 +1,10 @@
 """Writes the LM, with its adapter merged, as an ordinary transformers folder beside the projectors."""
 
+import json
 from pathlib import Path
 
 import torch
+from safetensors import safe_open
 
 from multi_token.checkpoints import language_model
 from multi_token.checkpoints.card import render_card
@@ -42,6 +44,16 @@ def export(settings: LoadSettings, output_dir: Path) -> float:
     model.lm.generation_config = model.generation_config
     with staging_folder(output_dir) as staging:
         model.lm.save_pretrained(staging)
+        _index_weights(staging)
         write_checkpoint(model, blueprint, staging, card=card)
         publish(staging, output_dir)
     return change
+
+
+def _index_weights(folder: Path) -> None:
+    """Without an index, vLLM takes every safetensors file for the model's, the projectors' too."""
+    single = folder / "model.safetensors"
+    if single.exists():  # Shards come with an index.
+        with safe_open(single, "pt") as weights:
+            index = {"metadata": {}, "weight_map": dict.fromkeys(weights.keys(), single.name)}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
