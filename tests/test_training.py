@@ -158,6 +158,16 @@ def test_each_mode_learns_and_its_checkpoint_loads(run, settings):
         assert {value.dtype for value in load_file(folder / "export/model.safetensors").values()} == {torch.float32}
 
 
+def test_by_default_only_a_new_projector_gets_more_steps_than_a_small_dataset_makes(run, trained):
+    def steps(name, **settings):
+        folder = run(name, max_steps=None, pretrain_projectors=True, **settings)
+        return json.loads((folder / "trainer_state.json").read_text())["global_step"]
+
+    assert steps("default") == 200
+    assert steps("asked", num_train_epochs=1) == 3
+    assert steps("continued", model_lora_path=str(trained), modalities=[]) == 9
+
+
 @pytest.mark.parametrize("bits", [4, 8])
 def test_evaluating_a_quantised_model_does_not_change_what_it_learns(run, recipe, tmp_path, bits):
     base = tiny.make_lm(tmp_path / "base", hidden_size=128, intermediate_size=128)

@@ -28,6 +28,7 @@ from multi_token.training.trainer import MultimodalTrainer
 
 logger = logging.getLogger(__name__)
 _NEW_PROJECTOR_RATE = 1e-3
+_NEW_PROJECTOR_STEPS = 200
 _RATES = {"frozen": _NEW_PROJECTOR_RATE, "lora": 2e-4, "full": 2e-5}
 
 
@@ -55,7 +56,7 @@ def train(values: Mapping[str, Any]) -> Path:
     plan = make_plan(settings)
     settings.output_dir = str(output)
     arguments = build_arguments(settings, given, learning_rate=_RATES[plan.lm])
-    trainer, resume = _build_trainer(settings, arguments, plan, rate_given="learning_rate" in given)
+    trainer, resume = _build_trainer(settings, arguments, plan, given)
     with run_folder.lock(output) if arguments.should_save else contextlib.nullcontext():
         trainer.accelerator.wait_for_everyone()  # Every rank has chosen where to resume before anything is removed.
         if settings.overwrite_output_dir and arguments.should_save:
@@ -72,7 +73,7 @@ def train(values: Mapping[str, Any]) -> Path:
 
 
 def _build_trainer(
-    settings: TrainSettings, arguments: Any, plan: Plan, *, rate_given: bool
+    settings: TrainSettings, arguments: Any, plan: Plan, given: Mapping[str, Any]
 ) -> tuple[MultimodalTrainer, Path | None]:
     """The trainer, and the checkpoint that it is to resume from."""
     # Under ZeRO-3 transformers would shard whatever it loads, frozen encoders included.
@@ -81,8 +82,10 @@ def _build_trainer(
     check_model_class(settings, plan.blueprint)
     _attach_cache(processor, settings, writers=arguments.world_size)
     datasets, rows_digest = _checked_datasets(settings, arguments, processor, plan)
+    if plan.blueprint.untrained and not {"max_steps", "num_train_epochs"} & given.keys():
+        _lengthen_short_run(arguments, datasets["train_dataset"].sizes, settings.dataset_weights)
 
-    new_projector = bool(plan.blueprint.untrained) and not rate_given
+    new_projector = bool(plan.blueprint.untrained) and "learning_rate" not in given
     projector_rate = settings.projector_learning_rate or (
         _NEW_PROJECTOR_RATE if new_projector else arguments.learning_rate
     )
@@ -115,6 +118,15 @@ def _build_trainer(
         **datasets,
     )
     return trainer, resume
+
+
+def _lengthen_short_run(arguments: Any, sizes: Sequence[int], weights: Sequence[float] | None) -> None:
+    """A new projector learns nothing in the few steps that three epochs of a small dataset make."""
+    rows = sum(size * weight for size, weight in zip(sizes, weights or [1.0] * len(sizes), strict=True))
+    batch = arguments.per_device_train_batch_size * arguments.gradient_accumulation_steps * arguments.world_size
+    if rows * arguments.num_train_epochs / batch < _NEW_PROJECTOR_STEPS:
+        arguments.max_steps = _NEW_PROJECTOR_STEPS
+        logger.info("The dataset is small, so this run takes %d steps. --max_steps changes that.", arguments.max_steps)
 
 
 def _attach_cache(processor: Processor, settings: TrainSettings, *, writers: int) -> None:
