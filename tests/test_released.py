@@ -77,3 +77,13 @@ def test_a_format_2_checkpoint_gives_its_recorded_logits(released):
     expected = json.loads((folder / "expected.json").read_text())
     logits = tiny.logits_of(multi_token.load(folder / "checkpoint"), expected["request"])
     assert (len(logits), logits[-1].tolist()) == (expected["tokens"], pytest.approx(expected["last_logits"], abs=1e-3))
+
+
+@pytest.mark.parametrize("run", ["default", "dpo", "distill", "augment", "plugin", "mute", "tiles"])
+def test_a_run_of_release_0_2_ends_as_it_would_have(released, monkeypatch, run):
+    runs = shutil.copytree(Path(__file__).parent / "format_2/runs", released / "runs")
+    tiny.forget_end_of_turn(shutil.copytree("base", "mute"))
+    steps = count_steps(monkeypatch)
+    assert main(["train", "--config", f"runs/{run}.yaml", "--output_dir", f"runs/{run}"]) == 0
+    assert steps == ([396, 397, 398, 399] if run == "default" else [4, 5, 6, 7])
+    torch.testing.assert_close(weights(runs / run), load_file(runs / f"{run}_end.safetensors"), atol=1e-4, rtol=0)

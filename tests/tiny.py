@@ -10,6 +10,7 @@ import soundfile
 import torch
 import transformers as tf
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import multi_token
@@ -74,6 +75,14 @@ def make_lm(folder, family="llama", seed=0, **overrides):
     tokenizer = make_tokenizer(FAMILIES[family][1])
     tf.AutoModelForCausalLM.from_config(lm_config(family, tokenizer, **overrides)).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def forget_end_of_turn(folder):
+    """As in a base model, <|im_end|> gets the same output row as tokens that were never trained."""
+    weights = load_file(file := Path(folder, "model.safetensors"))
+    weights["lm_head.weight"][3:7] = 0.01
+    save_file(weights, file, {"format": "pt"})
     return str(folder)
 
 

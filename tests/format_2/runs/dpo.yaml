@@ -1,0 +1,14 @@
+model_name_or_path: base
+modalities:
+- builder: image
+  encoder: vit
+  projector_width: 8
+  tokens: 2
+dataset_path: runs/pairs.jsonl
+objective: dpo
+lora_r: 2
+learning_rate: 0.01
+adam_epsilon: 0.001
+per_device_train_batch_size: 2
+max_steps: 8
+save_steps: 4
