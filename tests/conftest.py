@@ -1,5 +1,6 @@
 import functools
 import os
+import random
 import shutil
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import soundfile
 import tiny
 from row_tools import put
 from tiny import train
+from transformers import set_seed
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 MICROPHONE = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
@@ -21,6 +23,13 @@ MICROPHONE = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-str
 @pytest.fixture(scope="session", autouse=True)
 def private_caches(tmp_path_factory):
     os.environ["MULTI_TOKEN_CACHE"] = str(tmp_path_factory.mktemp("features"))
+
+
+@pytest.fixture(autouse=True)
+def seeded(monkeypatch):
+    """Neither random weights nor sampled answers depend on chance, or on which tests ran before."""
+    set_seed(0)
+    monkeypatch.setattr("secrets.randbits", random.Random(0).getrandbits)
 
 
 @pytest.fixture(scope="session")

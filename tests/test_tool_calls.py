@@ -96,7 +96,8 @@ def test_a_model_that_has_learned_a_call_makes_it_and_reads_the_result(base, for
             first = complete(server, [question], stream=stream, tools=tools)
             assert (calls_of(first), first.finish_reason) == ([("weather", {"city": "北京"})], "tool_calls")
             assert not first.message.content
-            result = {"role": "tool", "tool_call_id": first.message.tool_calls[0].id, "content": "low"}
+            first.message.tool_calls[0].id = "call00000"  # The only id that so small a model has seen.
+            result = {"role": "tool", "tool_call_id": "call00000", "content": "low"}
             second = complete(server, [question, first.message, result], stream=stream, tools=tools)
             assert (second.message.content, calls_of(second), second.finish_reason) == ("blue", [], "stop")
         assert complete(server, rows[2]["messages"][:1], stream=False, tools=tools).message.content == "high"
