@@ -1,6 +1,7 @@
 # Adds hearing to SmolVLM. Only the new projector learns, so the model answers about photos exactly as before.
 # Whisper's transcript is on. scripts/make_omni_rows.py writes the rows.
 model_lora_path: HuggingFaceTB/SmolVLM-256M-Instruct
+max_tiles: 1
 modalities:
   - builder: speech
     encoder: openai/whisper-tiny

@@ -15,6 +15,7 @@ import soundfile
 
 import multi_token
 from multi_token.cli.spoken_digits import load_voices, speak
+from multi_token.outputs import claim_folder
 
 SUBJECTS = {
     "What is the capital of {}?": "Spain, Italy, Egypt, Canada, Germany, China, Russia, Greece, Cuba, Ireland",
@@ -47,10 +48,16 @@ def main() -> None:
     parser.add_argument("--photos", type=Path, required=True, help="JSONL rows with images.")
     parser.add_argument("--output_dir", type=Path, required=True)
     arguments = parser.parse_args()
-    output = arguments.output_dir
+    with claim_folder(arguments.output_dir) as output, output.staging() as staging:
+        if output.contents():
+            parser.error(f"{output.path} is not empty")
+        write_rows(arguments, staging)
+        output.publish(staging)
+
+
+def write_rows(arguments: argparse.Namespace, output: Path) -> None:
     chooser = random.Random(0)
     rng = np.random.default_rng(0)
-    output.mkdir(parents=True, exist_ok=True)
 
     def sample(file: Path, count: int) -> list[SourceRow]:
         return [json.loads(line) for line in chooser.sample(file.read_text().splitlines(), count)]
@@ -63,7 +70,7 @@ def main() -> None:
         repeats.append(row(chooser.choice(REQUESTS), text, speech_audios=[str(clip.resolve())]))
     (output / "repeat.jsonl").write_text("".join(repeats))
 
-    model = multi_token.load("HuggingFaceTB/SmolVLM-256M-Instruct")
+    model = multi_token.load("HuggingFaceTB/SmolVLM-256M-Instruct", max_tiles=1)
     voices = load_voices()
     photos = [str((arguments.photos.parent / source["images"][0]).resolve()) for source in sample(arguments.photos, 4)]
     asked: list[tuple[str, list[str]]] = [(question, [photo]) for photo in photos for question in ABOUT_A_PHOTO]

@@ -18,6 +18,8 @@ from pathlib import Path, PurePosixPath
 import av
 import numpy as np
 
+from multi_token.errors import MultiTokenError
+from multi_token.outputs import claim_folder
 from multi_token.settings.text import decode_text
 
 Files = Mapping[PurePosixPath, Callable[[], bytes]]
@@ -182,8 +184,15 @@ def files_in(download: Path) -> Iterator[tuple[str, Callable[[], bytes]]]:
 
 
 def prepare(name: str, downloads: Sequence[Path], folder: Path) -> Counter[str]:
-    if folder.exists() and any(folder.iterdir()):
-        raise ValueError(f"{folder} is not empty")
+    with claim_folder(folder) as output, output.staging() as staging:
+        if output.contents():
+            raise ValueError(f"{folder} is not empty")
+        counts = write_rows(name, downloads, staging)
+        output.publish(staging)
+    return counts
+
+
+def write_rows(name: str, downloads: Sequence[Path], folder: Path) -> Counter[str]:
     found = {PurePosixPath(path): read for download in downloads for path, read in files_in(download)}
     files = {path: found[path] for path in sorted(found) if not path.name.startswith(".")}
     lines: dict[str, list[str]] = {"train": [], "test": []}
@@ -218,6 +227,8 @@ def main(words: Sequence[str] | None = None) -> None:
         counts = prepare(arguments.name, arguments.downloads, folder := arguments.data / arguments.name)
     except (OSError, EOFError, ValueError, tarfile.TarError, zipfile.BadZipFile) as error:
         sys.exit(f"error: {error}.")
+    except MultiTokenError as error:
+        sys.exit(f"error: {error}")
     print(f"{folder} has {counts['train']} rows to train on and {counts['test']} to test.")
 
 

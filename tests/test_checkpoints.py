@@ -62,7 +62,7 @@ def test_a_lost_tensor_or_file_is_an_error(copy, file, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda manifest: manifest.update(format_version=3), "format 3.*Upgrade"),
+        (lambda manifest: manifest.update(format_version=99), "format 99.*Upgrade"),
         (lambda manifest: manifest["files"].update({"../secret": "0"}), "inside the checkpoint"),
         (lambda manifest: manifest["modalities"][0].update(builder="os:system"), "no modality builder"),
     ],
@@ -88,6 +88,21 @@ def test_a_plain_lm_is_refused_and_another_base_draws_a_warning(trained, lm, tmp
     assert not caplog.text
     multi_token.load(trained, model_name_or_path=tiny.make_lm(tmp_path / "other", seed=1))
     assert "not those of the base" in caplog.text
+
+
+@pytest.mark.parametrize("weight", ["model.embed_tokens.weight", "model.layers.1.mlp.up_proj.weight"])
+def test_a_base_whose_weights_have_changed_is_refused_until_it_is_named(lm, tmp_path, weight):
+    base = shutil.copytree(lm(), tmp_path / "base")
+    tiny.build(base, {"builder": "vector", "size": 1}, save_to=tmp_path / "model")
+    tf.AutoModelForCausalLM.from_pretrained(lm()).save_pretrained(base, max_shard_size="40KB")
+    (base / "model.safetensors").unlink(missing_ok=True)
+    multi_token.load(tmp_path / "model")
+    changed = tf.AutoModelForCausalLM.from_pretrained(lm())
+    changed.get_parameter(weight).data += 0.01
+    changed.save_pretrained(base, max_shard_size="40KB")
+    with pytest.raises(MultiTokenError, match="not those of the base.*--model_name_or_path"):
+        multi_token.load(tmp_path / "model")
+    multi_token.load(tmp_path / "model", model_name_or_path=base)
 
 
 def test_a_base_with_a_missing_tokenizer_or_weight_is_refused(tmp_path, senses):
@@ -152,6 +167,7 @@ def mock_hub(files):
     def respond(request):
         path = request.path.partition("?")[0]
         if path == "/api/repos/create":
+            request.server.created = json.loads(request.body)
             request.reply(200, {"url": f"{request.server.url}/me/model"})
         elif "/preupload/" in path:
             asked = json.loads(request.body)["files"]
@@ -190,10 +206,11 @@ def test_upload_sends_exactly_the_manifest_and_the_copy_answers(copy, data, tmp_
         def run(*words):
             return subprocess.run([sys.executable, *words], env=environment, capture_output=True, text=True)
 
-        refused = run(scripts / "upload_model.py", "-r", "me/model", "-m", copy, "--private")
+        refused = run(scripts / "upload_model.py", "-r", "me/model", "-m", copy)
         assert "is public" in refused.stderr
+        assert hub.created.get("private", hub.created.get("visibility") == "private")
         assert not files
-        uploaded = run(scripts / "upload_model.py", "-r", "me/model", "-m", copy)
+        uploaded = run(scripts / "upload_model.py", "-r", "me/model", "-m", copy, "--public")
         assert uploaded.returncode == 0, uploaded.stderr
         assert files.keys() == {"multi_token.json", *read_manifest(copy / "multi_token.json").files}
         answered = run(

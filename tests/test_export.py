@@ -195,11 +195,22 @@ def test_a_real_llama_server_sees_and_hears_as_we_do(llama_server, for_llama_cpp
     assert not is_old or bits == 8 or any("resize pictures" in warning for warning in report.warnings)
 
 
+def test_a_published_model_cuts_the_tiles_that_its_own_processor_cuts(smolvlm, tmp_path):
+    photo = tiny.Image.new("RGB", (900, 500))
+    expected = tf.AutoProcessor.from_pretrained(smolvlm)(text="<image>", images=[photo])["pixel_values"][0]
+    multi_token.load(smolvlm, max_tiles=1).save_pretrained(tmp_path)
+    tiles = [
+        len(tiny.prompt_of(multi_token.load(name), tiny.row("<image>", images=[photo])).spans)
+        for name in (smolvlm, tmp_path)
+    ]
+    assert tiles == [len(expected), 1]
+
+
 def test_a_real_llama_server_runs_a_tuned_smolvlm(llama_server, smolvlm, data, tmp_path):
     folder = tuned(smolvlm, rows_of(data, "image"), tmp_path / "model", target="llama.cpp", max_tiles=4, max_steps=2)
     assert [gap.token_ids for gap in multi_token.export(folder, tmp_path / "out", format="gguf").gaps] == [0, 0]
     with pytest.raises(MultiTokenError, match="always cuts tiles"):
-        multi_token.export(smolvlm, tmp_path / "other", format="gguf")
+        multi_token.export(smolvlm, tmp_path / "other", format="gguf", max_tiles=1)
 
 
 CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"

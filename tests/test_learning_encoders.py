@@ -41,7 +41,7 @@ def test_what_an_encoder_learned_is_saved_exported_and_served(model, data, tmp_p
     before = {name: features(model, name, item) for name, item in items.items()}
     flags = {"max_steps": 4, "train_encoder": tuning, "encoder_learning_rate": 1e-2, "output_dir": tmp_path / "out"}
     multi_token.train(model, data / "train.jsonl", **flags)
-    assert manifest(tmp_path / "out")["format_version"] == 2
+    assert manifest(tmp_path / "out")["format_version"] == 3
     multi_token.export(tmp_path / "out", tmp_path / "export")
     multi_token.load(tmp_path / "out").save_pretrained(tmp_path / "again")
     for folder in ("out", "export", "again"):
@@ -152,12 +152,6 @@ def test_an_encoder_that_cannot_learn_is_refused(lm, encoder, monkeypatch):
         multi_token.train(
             tiny.build(lm(), "own_module"), [tiny.row("<own_module>", "a", own_modules=[[1.0, 2.0]])], **flags
         )
-
-
-def test_a_checkpoint_that_needs_nothing_new_stays_in_format_1(run):
-    assert manifest(folder := run(augment=True))["format_version"] == 1
-    assert not (folder / "encoders.safetensors").exists()
-    assert all(not {"augment", "train_encoder", "max_tiles"} & spec.keys() for spec in manifest(folder)["modalities"])
 
 
 def test_augmentation_changes_training_and_never_evaluation(run, recipe):

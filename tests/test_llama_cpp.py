@@ -150,3 +150,16 @@ def test_what_llama_cpp_cannot_do_is_refused_with_the_cure(lm, senses, trained, 
         running(trained, LLAMA, plain=True)
     with pytest.raises(MultiTokenError, match="Use chat or predict"):
         (model := multi_token.load(trained, **LLAMA)).generate(**model.prepare([BOTH]), max_new_tokens=1)
+
+
+def test_gguf_files_share_a_bounded_cache(trained, tmp_path, monkeypatch):
+    monkeypatch.setenv("MULTI_TOKEN_CACHE", str(tmp_path))
+
+    def cached_after(bits):
+        multi_token.load(trained, backend="llama.cpp", load_bits=bits)
+        return {int(file.stem.partition("-")[2]): file.stat().st_size for file in tmp_path.glob("gguf/*.gguf")}
+
+    cached_after(16)
+    monkeypatch.setenv("MULTI_TOKEN_GGUF_CACHE_GB", str(sum(cached_after(32).values()) / 1e9))
+    cached_after(16)
+    assert cached_after(8).keys() == {16, 8}

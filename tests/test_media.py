@@ -2,6 +2,8 @@ import base64
 import io
 import json
 import random
+import subprocess
+import sys
 
 import av
 import numpy as np
@@ -294,3 +296,53 @@ def test_ffmpegs_refusal_is_given_in_words_alone():
     for decode in (lambda content: decode_audio(content, 16_000), lambda content: decode_video(content, 2)):
         with pytest.raises(InputError, match=r"damaged: Invalid data found when processing input$"):
             decode(b"junk\n")
+
+
+PEAK = """
+import resource, sys
+from multi_token.errors import TooLargeError
+from multi_token.media.image import decode_image
+from multi_token.modalities.signal import _read_file
+content = open(sys.argv[1], "rb").read()
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+try:
+    print(decode_image(content).size if sys.argv[1].endswith("png") else _read_file(content))
+except TooLargeError as error:
+    print(error)
+print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) // 1000)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts memory as Linux does")
+def test_large_items_take_little_memory(tmp_path):
+    Image.new("LA", (12_000, 12_000)).save(tmp_path / "large.png", compress_level=1)
+    (tmp_path / "large.csv").write_bytes((b"1," * 29 + b"1\n") * 1_900_000)
+    for name, outcome, most_mb in (("large.png", "(4000, 4000)", 1_000), ("large.csv", "limit is 50,000,000", 100)):
+        said, megabytes = subprocess.check_output([sys.executable, "-c", PEAK, tmp_path / name], text=True).splitlines()
+        assert (outcome in said, int(megabytes) < most_mb) == (True, True), (said, megabytes)
+
+
+@pytest.mark.parametrize(
+    ("mode", "format"),
+    [("RGB", "JPEG"), ("RGBA", "PNG"), ("P", "PNG"), ("I;16", "PNG"), ("CMYK", "JPEG"), ("RGB", "TIFF")],
+)
+def test_a_picture_that_is_shrunk_as_it_is_decoded_looks_the_same(mode, format):
+    picture = Image.merge("RGBA", [Image.linear_gradient("L").rotate(90 * turn) for turn in range(4)]).resize(
+        (400, 240)
+    )
+    picture = (
+        Image.fromarray(np.asarray(picture)[..., 0].astype(np.uint16) * 257)
+        if mode == "I;16"
+        else picture.convert(mode)
+    )
+    (exif := Image.Exif())[0x0112] = 6
+    picture.save(file := io.BytesIO(), format, exif=exif)
+    whole, small = decode_image(file.getvalue()), decode_image(file.getvalue(), enough_pixels=6_000)
+    assert small.size == (60, 100)
+    assert np.abs(np.asarray(whole.reduce(4), float) - np.asarray(small)).mean() < 2
+
+
+def test_a_clip_is_not_decoded_past_the_seconds_that_are_allowed():
+    for format in ("WAV", "MP3"):
+        with limits.audio_within(2), pytest.raises(TooLargeError, match="limit is 2"):
+            decode_audio(tiny.wav(seconds=3, format=format), 16_000)

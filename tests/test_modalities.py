@@ -258,8 +258,23 @@ def test_patches_are_pooled_and_shuffled_in_their_real_grid(lm, tmp_path, caplog
     assert not caplog.text
 
 
-def test_silence_has_an_empty_transcript(encoder):
+def test_digital_silence_has_an_empty_transcript(encoder):
     whisper = tiny.modality(builder="speech", encoder=encoder("whisper"), transcript=True)
-    assert [
-        bool(text) for text in whisper.transcribe([np.zeros(8_000, np.float32), tiny.tone(), tiny.tone() / 1e4])
-    ] == [False, True, False]
+    texts = whisper.transcribe([np.zeros(8_000, np.float32), tiny.tone(), np.full(8_000, 0.1, np.float32)])
+    assert [bool(text) for text in texts] == [False, True, False]
+
+
+def test_a_quiet_room_has_no_words_and_quiet_speech_is_heard():
+    from multi_token.cli.spoken_digits import load_voices, speak
+
+    rng, whisper = (
+        np.random.default_rng(0),
+        tiny.modality(builder="speech", encoder="openai/whisper-tiny", transcript=True),
+    )
+    speech = speak(load_voices()[0], "The weather is fine today.", rng)
+    room = np.convolve(rng.standard_normal(48_000), np.ones(8), "same").astype(np.float32) * 1e-3
+    knocks = room + np.isin(np.arange(48_000) // 200, (40, 150)) * rng.standard_normal(48_000).astype(np.float32) * 0.2
+    long = np.concatenate([speech, np.tile(room, 12)])
+    *silent, quiet, followed = whisper.transcribe([room, knocks, speech * 3e-4 / np.abs(speech).max(), long])
+    assert silent == ["", ""]
+    assert [text.lower().strip(".") for text in (quiet, followed)] == ["the weather is fine today"] * 2

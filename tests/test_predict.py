@@ -80,7 +80,9 @@ def test_a_run_that_is_cut_anywhere_ends_with_the_same_file(model, folder, tmp_p
     output, journal = tmp_path / name, tmp_path / f".{name}.progress"
     whole, noted, chooser = output.read_bytes(), journal.read_bytes(), random.Random(0)
     answered, real = [], Predictor.answer
-    monkeypatch.setattr(Predictor, "answer", lambda self, data, rows: answered.extend(rows) or real(self, data, rows))
+    monkeypatch.setattr(
+        Predictor, "answer", lambda self, data, rows, **seed: answered.extend(rows) or real(self, data, rows, **seed)
+    )
     for cut in (*chooser.sample(range(len(whole)), 5), len(whole) - 1):
         output.write_bytes(whole[:cut])
         answered.clear()

@@ -60,14 +60,15 @@ def test_a_faulty_pair_is_a_bad_row(lm, row, objective, message):
     assert message in report.problems[0]
 
 
-def test_the_loss_and_the_gradients_are_those_of_trl(lm, tmp_path):
+@pytest.mark.parametrize(("losses", "ours"), [(["sigmoid", "sft"], {}), (["sigmoid"], {"dpo_sft_weight": 0})])
+def test_the_loss_and_the_gradients_are_those_of_trl(lm, tmp_path, losses, ours):
     """A step of plain SGD at a rate of 1 is the gradient. The second step's also depends on the reference."""
     trl = pytest.importorskip("trl")
     earlier = [USER, {"role": "assistant", "content": "high"}, {"role": "user", "content": "What is this?"}]
     rows = [FORMS["TRL, with a prompt"], {"prompt": earlier, "chosen": [BAD], "rejected": [GOOD]}]
     flags = {**SGD, "learning_rate": 1.0, "max_steps": 2, "logging_steps": 1, "warmup_steps": 0, "use_cpu": True}
     flags |= {"per_device_train_batch_size": 2, "disable_tqdm": True}
-    config = trl.DPOConfig(str(tmp_path / "trl"), **flags, beta=0.025, bf16=False, save_strategy="no")
+    config = trl.DPOConfig(str(tmp_path / "trl"), **flags, beta=0.025, loss_type=losses, bf16=False, save_strategy="no")
     stock, reference = (tf.AutoModelForCausalLM.from_pretrained(lm()) for _ in range(2))
     tokenizer = tf.AutoTokenizer.from_pretrained(lm())
     theirs = trl.DPOTrainer(
@@ -77,10 +78,12 @@ def test_the_loss_and_the_gradients_are_those_of_trl(lm, tmp_path):
 
     tiny.build(lm(), VECTOR, save_to=tmp_path / "start")
     model = multi_token.load(tmp_path / "start")
-    log = multi_token.train(model, rows, **flags, objective="dpo", dpo_beta=0.025, lora_enable=False).log_history
+    log = multi_token.train(
+        model, rows, **flags, objective="dpo", dpo_beta=0.025, **ours, lora_enable=False
+    ).log_history
     losses = [[entry["loss"] for entry in own if "loss" in entry] for own in (log, theirs.state.log_history)]
     assert losses[0] == pytest.approx(losses[1], abs=1e-4)
-    assert losses[0][1] < math.log(2) - 0.05
+    assert abs(losses[0][1] - losses[0][0]) > 0.05
     torch.testing.assert_close(model.lm.state_dict(), stock.state_dict(), atol=1e-4, rtol=0)
 
 
@@ -91,7 +94,13 @@ def pairs_of(count):
 
 def test_preferences_are_learned_from_the_media_and_a_resume_keeps_the_reference(lm, tmp_path):
     rows = pairs_of(48)
-    flags = {"model_name_or_path": lm(), "modalities": [VECTOR], "objective": "dpo", "learning_rate": 3e-3}
+    flags = {
+        "model_name_or_path": lm(),
+        "modalities": [VECTOR],
+        "objective": "dpo",
+        "learning_rate": 3e-3,
+        "dpo_sft_weight": 0,
+    }
     flags |= {"rows": rows[:16], "eval_rows": rows[16:24], "max_steps": 16, "save_steps": 8, "logging_steps": 1}
     folder = train({**flags, "output_dir": tmp_path / "out"})
     assert history(folder)[0] == pytest.approx(math.log(2), abs=1e-4)

@@ -121,8 +121,7 @@ def test_two_ranks_give_the_weights_of_one(uneven, tmp_path, engine):
     multi_token.load(two / "checkpoint-5")
     if engine in ("ddp", "zero3") or engine.startswith("fsdp"):
         finished = {key: value.clone() for key, value in weights(two).items()}
-        (two / "multi_token.json").unlink()
-        (two / "checkpoint-6").rename(tmp_path / "aside")
+        tiny.unfinish(two, 5)
         two_ranks(tmp_path, {**settings, "per_device_train_batch_size": 1, "output_dir": str(two)})
         torch.testing.assert_close(weights(two), finished, atol=1e-7, rtol=0)
 

@@ -19,7 +19,6 @@ import torch
 from serving_tools import data_uri, mock_server, post, running, send, wait_until
 
 import multi_token
-from multi_token.cli.main import main
 
 CHAT = "/v1/chat/completions"
 RED = tiny.row("<image> What is this?", images=[data_uri(tiny.png())])
@@ -313,11 +312,45 @@ def test_the_api_key_and_the_host_check(server, trained):
         ]
 
 
-def test_listening_beyond_loopback_without_a_key_draws_a_warning(monkeypatch, caplog):
-    monkeypatch.setattr("multi_token.serving.server.listen", lambda _: io.BytesIO())  # Nothing is really opened.
-    for key in (["--api_key", "secret"], []):
-        assert main(["serve", "--model_lora_path", "./missing", "--host", "0.0.0.0", *key]) == 1
-        assert ("no --api_key" in caplog.text) == (not key)
+def test_listening_beyond_loopback_needs_a_key_unless_it_is_opened_on_purpose(trained, monkeypatch, capsys):
+    for module in ("serving.server", "api.serving"):  # Only loopback is really opened.
+        monkeypatch.setattr(f"multi_token.{module}.listen", lambda _: socket.create_server(("127.0.0.1", 0)))
+    for flags, status in (({}, 401), ({"no_api_key": True}, 200)):
+        with running(trained, host="0.0.0.0", **flags) as server:
+            server.url = server.url.replace("0.0.0.0", "127.0.0.1")
+            assert post(server, "/generate", RED)[0] == status
+            if not flags:
+                key = capsys.readouterr().out.split()[-1]
+                assert post(server, "/generate", RED, Authorization=f"Bearer {key}")[0] == 200
+
+
+@pytest.mark.parametrize("loading", [{}, {"backend": "llama.cpp"}])
+def test_nothing_cached_crosses_keys_or_salts(trained, loading):
+    pytest.importorskip("llama_cpp") if loading else None
+    with running(trained, loading, api_key=["one", "two"]) as server:
+        encoded = tiny.count_encoded(server.service.responders["trained"])
+
+        def hits(key, **salt):
+            encoded.clear()
+            _, answer = post(server, CHAT, {**RED, **salt}, Authorization=f"Bearer {key}")
+            return answer["usage"]["prompt_tokens_details"]["cached_tokens"] > 0, not encoded
+
+        clients = [("one", {}), ("two", {}), ("one", {"cache_salt": "a"}), ("two", {"cache_salt": "a"})]
+        assert [hits(key, **salt) for key, salt in clients] == [(False, False)] * 4
+        assert [hits(key, **salt) for key, salt in clients] == [(True, True)] * 4
+
+
+def test_a_client_that_stops_reading_does_not_keep_the_server_alive(trained, monkeypatch):
+    monkeypatch.setattr("multi_token.serving.server._FLUSH_SECONDS", 0.2)
+    monkeypatch.setattr("multi_token.serving.openai_replies.ChatReply._event", lambda *_, **__: "x" * 200_000)
+    server, body = running(trained), json.dumps({**ENDLESS, "max_tokens": 200, "stream": True}).encode()
+    with socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2]))) as client:
+        client.sendall(
+            f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body
+        )
+        assert client.recv(12) == b"HTTP/1.1 200"
+        server.stopping.set()
+        assert server.stopped.wait(60)
 
 
 def test_the_script_serves_without_warnings_and_sigterm_finishes_a_stream(trained):
@@ -343,10 +376,33 @@ def test_the_script_serves_without_warnings_and_sigterm_finishes_a_stream(traine
             process.kill()
 
 
+def reply_with_logprobs(request, lm):
+    embeddings = torch.load(io.BytesIO(base64.b64decode(json.loads(request.body)["prompt_embeds"])))
+    values, ids = lm(inputs_embeds=embeddings[None]).logits[0, -1].log_softmax(-1).topk(20)
+    top = {f"token_id:{token}": value for token, value in zip(ids.tolist(), values.tolist(), strict=True)}
+    request.reply(200, {"choices": [{"logprobs": {"token_logprobs": [max(top.values())], "top_logprobs": [top]}}]})
+
+
+def test_vllm_must_show_that_it_runs_the_adapter(trained, lm, recipe, tmp_path):
+    base = tiny.tf.AutoModelForCausalLM.from_pretrained(lm())
+    barely_trained = tiny.train({**recipe, "output_dir": tmp_path})
+    with mock_server(lambda request: reply_with_logprobs(request, base)) as backend:
+        for checkpoint in (trained, barely_trained):
+            with pytest.raises(multi_token.MultiTokenError, match="runs other weights.*export"):
+                running(checkpoint, vllm_url=backend.url)
+    with (
+        mock_server(lambda request: request.reply(500)) as backend,
+        pytest.raises(multi_token.MultiTokenError, match="did not show"),
+    ):
+        running(trained, vllm_url=backend.url)
+
+
 def test_vllm_gets_the_spliced_prompt_and_its_failures_are_gateway_errors(trained):
     model, behaviour, received = multi_token.load(trained), ["answer"], []
 
     def respond(request):
+        if "stream" not in json.loads(request.body):
+            return reply_with_logprobs(request, model.lm)
         received.append(json.loads(request.body))
         tokens = [*model.processor.prompter.tokenizer.encode("你 red"), 4][: 2 if behaviour == ["cut"] else None]
         if behaviour == ["slow"]:

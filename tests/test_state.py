@@ -1,30 +1,26 @@
 """What is on disk, or on the hub, is checked before it is trusted."""
 
 import functools
+import json
 import os
 import runpy
 import shutil
-import sys
 from pathlib import Path
 
 import huggingface_hub
+import numpy as np
 import pytest
 import tiny
 import torch
 from serving_tools import mock_server
 from test_training import count_steps, weights
-from tiny import train
+from tiny import train, unfinish
 
 import multi_token
 from multi_token import MultiTokenError
 from multi_token.inputs.feature_cache import FeatureCache
 from multi_token.modalities import pretrained
 from multi_token.training import run as running
-
-
-def unfinish(folder, last):
-    for path in [*folder.glob("*.*"), *(path for path in folder.glob("checkpoint-*") if int(path.name[11:]) > last)]:
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 @pytest.fixture(scope="module")
@@ -147,36 +143,84 @@ def test_evaluate_evicts_only_when_it_is_told_a_size(trained, recipe, tmp_path, 
     assert not old.exists()
 
 
-PLUGIN = """
-import multi_token, helper
-from multi_token.modalities.image import Picture
-SCALE = 1
-class Parent(Picture):
-    def pixels(self, image):
-        return helper.adjust(super().pixels(image)) * SCALE
-@multi_token.register_modality("edited")
-class Child(Parent):
-    level = 1
+NOTEBOOK = """
+import multi_token, numpy as np
+scale = np.ones(2)
+encoded = []
+@multi_token.register_modality("scaled")
+class Scaled(multi_token.Modality):
+    media_type, feature_size, defaults = "value", 2, {"normalize_features": False}
+    def encode(self, items):
+        encoded.extend(items)
+        return [np.array(item) * scale for item in items]
+@multi_token.register_modality("vouched")
+class Vouched(Scaled):
+    def fingerprint(self):
+        return super().fingerprint() + str(scale)
 """
 
 
-@pytest.mark.parametrize("in_a_notebook", [False, True])
-def test_the_fingerprint_covers_all_of_a_plugins_code(encoder, tmp_path, monkeypatch, in_a_notebook):
-    monkeypatch.syspath_prepend(tmp_path)
+@pytest.mark.parametrize("builder", ["scaled", "vouched"])
+def test_a_plugins_features_outlast_a_call_only_if_it_writes_a_fingerprint(lm, builder):
+    exec(NOTEBOOK, notebook := {"__name__": "__main__"})
+    model, rows = tiny.build(lm(), builder), [tiny.row(f"<{builder}>", "red", **{f"{builder}s": [[1, 2]]})]
 
-    def fingerprint(plugin=PLUGIN, helper="def adjust(pixels): return pixels"):
-        (tmp_path / "helper.py").write_text(helper)
-        (tmp_path / "plugin.py").write_text(plugin)
-        sys.modules.pop("helper", None)
-        exec(plugin, {"__name__": "__main__"}) if in_a_notebook else runpy.run_path(str(tmp_path / "plugin.py"))
-        return tiny.modality(builder="edited", encoder=encoder("clip")).fingerprint()
+    def ask():
+        choice = model.predict(rows, choices=["red", "blue"])[0]
+        return multi_token.evaluate(model, rows, max_new_tokens=1, no_shuffled=True)["loss"], choice.probabilities[
+            "red"
+        ]
 
-    edits = [fingerprint(PLUGIN.replace(*edit)) for edit in (("E = 1", "E = 2"), ("* S", "+ S"), ("l = 1", "l = 2"))]
-    assert fingerprint() == fingerprint()
-    assert len({fingerprint(), fingerprint(helper="def adjust(pixels): return -pixels"), *edits}) == 5
+    first = ask()
+    notebook["encoded"].clear()
+    assert (ask(), bool(notebook["encoded"])) == (pytest.approx(first, abs=1e-4), builder == "scaled")
+    notebook["scale"] = np.array([-3.0, 1.0])
+    assert all(after != pytest.approx(before, abs=1e-3) for before, after in zip(first, ask(), strict=True))
 
 
-def test_replaced_encoder_weights_draw_a_warning(lm, encoder, tmp_path, caplog):
+def test_a_plugins_fingerprint_covers_its_file(tmp_path):
+    fingerprints = set()
+    for text in (NOTEBOOK, NOTEBOOK, NOTEBOOK.replace("* scale", "+ scale")):
+        (tmp_path / "plugin.py").write_text(text)
+        runpy.run_path(str(tmp_path / "plugin.py"))
+        fingerprints.add(tiny.modality(builder="vouched").fingerprint())
+    assert len(fingerprints) == 2
+
+
+def test_a_revision_that_is_gone_gives_way_only_to_the_same_weights(lm, encoder, tmp_path, monkeypatch):
+    folders = {"me/base": Path(lm()), "me/encoder": Path(encoder("vit"))}
+    tiny.build(lm(), {"builder": "image", "encoder": encoder("vit")}, save_to=tmp_path / "model")
+    manifest = json.loads((file := tmp_path / "model/multi_token.json").read_text())
+    manifest["base"] |= {"name": "me/base", "revision": "a" * 40}
+    manifest["modalities"][0] |= {"encoder": "me/encoder", "revision": "a" * 40}
+    file.write_text(json.dumps(manifest))
+
+    def locate(name, revision, role):
+        if revision:
+            raise pretrained.RevisionGoneError(f"{name} is gone")
+        return name, None
+
+    monkeypatch.setattr(pretrained, "locate", locate)
+
+    def in_folders(real):
+        return lambda *given, **options: real(
+            *(str(folders[one]) if one in folders else one for one in given), **options
+        )
+
+    for function in ("find_file", "load_part"):
+        monkeypatch.setattr(pretrained, function, in_folders(getattr(pretrained, function)))
+    multi_token.load(tmp_path / "model")
+    del manifest["files"]["encoders.json"]  # As in format 1, which leaves nothing to compare.
+    file.write_text(json.dumps(manifest))
+    with pytest.raises(MultiTokenError, match="me/encoder is gone"):
+        multi_token.load(tmp_path / "model")
+    multi_token.load(tmp_path / "model", encoder_name_or_path="me/encoder")
+    folders["me/base"] = tiny.make_lm(tmp_path / "other", seed=1)
+    with pytest.raises(MultiTokenError, match="not those of the base"):
+        multi_token.load(tmp_path / "model", encoder_name_or_path="me/encoder")
+
+
+def test_an_encoder_whose_weights_have_changed_is_refused_until_it_is_named(lm, encoder, tmp_path, caplog):
     folder = shutil.copytree(encoder("vit"), tmp_path / "encoder")
     tiny.build(lm(), {"builder": "image", "encoder": folder}, save_to=tmp_path / "model")
     multi_token.load(tmp_path / "model", encoder_name_or_path=shutil.copytree(folder, tmp_path / "copy"))
@@ -184,7 +228,9 @@ def test_replaced_encoder_weights_draw_a_warning(lm, encoder, tmp_path, caplog):
     changed = tiny.tf.ViTForImageClassification.from_pretrained(folder)
     changed.vit.layernorm.bias.data[0] += 0.1
     changed.save_pretrained(folder)
-    multi_token.load(tmp_path / "model")
+    with pytest.raises(MultiTokenError, match="not those of the encoder.*--encoder_name_or_path"):
+        multi_token.load(tmp_path / "model")
+    multi_token.load(tmp_path / "model", encoder_name_or_path=folder)
     assert "not those of the encoder that was trained with" in caplog.text
 
 
@@ -204,7 +250,12 @@ def test_only_a_real_404_is_taken_for_absence(tmp_path, monkeypatch, caplog, sta
         locate = functools.partial(pretrained.locate, "me/model", "a" * 40, role="encoder")
         find = functools.partial(pretrained.find_file, "me/model", "chat_template.jinja")
         if status == 404:
-            assert (locate()[1], find(), "is not available" in caplog.text) == ("b" * 40, None, True)
+            with pytest.raises(MultiTokenError, match="no longer has revision a+ .*--encoder_name_or_path"):
+                locate()
+            assert (pretrained.locate_pinned(*locate.args, role="encoder", may_move=True)[1], find()) == (
+                "b" * 40,
+                None,
+            )
         elif status == "once":
             assert (locate()[1], Path(find()).name) == ("a" * 40, "chat_template.jinja")
         else:

@@ -2,12 +2,12 @@
 
 import datetime
 import random
+import shutil
 
 import pytest
 import tiny
 import torch
-from safetensors.torch import load_file, save_file
-from test_training import count_steps
+from test_training import count_steps, weights
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import multi_token
@@ -136,11 +136,11 @@ def test_the_system_message_is_where_serving_has_it(lm):
     assert shown(lm, spaced, tiny.row("Colour?", "rouge"))[1][0]["learned"] == [" rouge</s>"]
 
 
-def test_reasoning_is_learned_and_the_cue_that_forbids_it_is_pointed_out(lm, tmp_path):
+def test_reasoning_is_learned_and_switches_the_cue_on(lm, tmp_path):
     row, learned = tiny.row("?", "<think>\nwarm\n</think>\n\nred"), "<think>\nwarm\n</think>\n\nred<|im_end|>"
-    report, (example,) = shown(lm, TEMPLATES["qwen3"], row)
+    report, (example,) = shown(lm, TEMPLATES["qwen3"], row, enable_thinking=False)
     assert (example["learned"], "--enable_thinking" in report.warnings[0]) == ([learned], True)
-    report, (example,) = shown(lm, TEMPLATES["qwen3"], row, enable_thinking=True)
+    report, (example,) = shown(lm, TEMPLATES["qwen3"], row)
     assert (example["text"].endswith(f"assistant\n{learned}\n"), report.warnings) == (True, [])
     multi_token.create(lm(), [VECTOR], chat_template=TEMPLATES["qwen3"], enable_thinking=True).save_pretrained(tmp_path)
     saved = multi_token.load(tmp_path)
@@ -200,8 +200,7 @@ def test_what_a_template_drops_is_refused(lm, family, turn, message):
 def test_a_run_with_todays_date_in_its_prompt_resumes_after_midnight(recipe, tmp_path, monkeypatch):
     flags = {**recipe, "chat_template": TEMPLATES["llama 3.2"], "save_steps": 2, "output_dir": tmp_path}
     multi_token.train(**flags)
-    (tmp_path / "multi_token.json").unlink()
-    (tmp_path / "checkpoint-4").rename(tmp_path / "aside")
+    tiny.unfinish(tmp_path, 2)
 
     class Later(datetime.datetime):
         @classmethod
@@ -214,13 +213,20 @@ def test_a_run_with_todays_date_in_its_prompt_resumes_after_midnight(recipe, tmp
     assert (steps, "2099" in model.tokenizer.decode(tiny.prompt_of(model, tiny.row("?")).ids)) == ([2, 3], True)
 
 
-def test_a_base_that_cannot_learn_to_stop_draws_a_warning(recipe, tmp_path, caplog):
-    multi_token.train(**recipe, output_dir=tmp_path / "fine")
-    base = tiny.make_lm(tmp_path / "base")
-    weights = {key: value.clone() for key, value in load_file(f"{base}/model.safetensors").items()}
-    weights["lm_head.weight"][3:7] = torch.full((32,), 0.01)
-    save_file(weights, f"{base}/model.safetensors")
-    multi_token.train(**{**recipe, "model_name_or_path": base}, lora_enable=False, output_dir=tmp_path / "full")
-    assert "never stop" not in caplog.text
-    multi_token.train(**{**recipe, "model_name_or_path": base}, output_dir=tmp_path / "lora")
-    assert "may never stop. Use the base's instruct version, --lora_enable False" in caplog.text
+@pytest.mark.parametrize(("flags", "tied"), [({}, False), ({"pretrain_projectors": True}, False), ({}, True)])
+def test_a_base_that_never_learned_its_end_of_turn_learns_to_stop(tmp_path, flags, tied):
+    base = tiny.make_lm(tmp_path / "base", tie_word_embeddings=tied)
+    tiny.forget_end_of_turn(base)
+    rows = [tiny.row("<vector>", "red", vectors=[[0, 1]])]
+    flags = {**flags, "rows": rows, "learning_rate": 1e-2, "max_steps": 80, "save_steps": 70, "disable_tqdm": True}
+    folder = multi_token.train(
+        model_name_or_path=base, modalities=[VECTOR], output_dir=tmp_path / "one", **flags
+    ).output_dir
+    for bits in (32, 16):
+        (answer,) = multi_token.load(folder, load_bits=bits).predict(rows)
+        assert (answer.text, answer.finish_reason) == ("red", "stop")
+    shutil.copytree(folder / "checkpoint-70", tmp_path / "resumed/checkpoint-70")
+    multi_token.train(model_name_or_path=base, modalities=[VECTOR], output_dir=tmp_path / "resumed", **flags)
+    torch.testing.assert_close(weights(tmp_path / "resumed"), weights(folder), atol=0, rtol=0)
+    second = multi_token.train(folder, rows, max_steps=1, output_dir=tmp_path / "two").model
+    assert (second.lm.active_peft_config.r, second.predict(rows)[0].finish_reason) == (16, "stop")

@@ -187,12 +187,32 @@ def test_a_schema_is_compiled_once_for_all_choices(server, monkeypatch):
     assert len(made) == 1
 
 
+def test_a_transcription_is_whispers_own_unless_the_model_was_trained_to_give_it(trained, senses, data, tmp_path):
+    whisper = tiny.modality(**senses[0], transcript=True)
+    (expected,) = whisper.transcribe([whisper.decode((data / "high.wav").read_bytes())])
+    assert expected not in ("", "high")
+    model = multi_token.load(trained)
+    for question, asks_the_model in (("What is this? <speech>", False), ("Transcribe it. <speech>", True)):
+        model.processor = model.processor.with_questions({"audio_whisper": question})
+        answer = model.chat(question, speech_audios=[data / "high.wav"])
+        with running(model) as server:
+            transcribe = client_of(server).audio.transcriptions.create
+            text = transcribe(model="", file=data / "high.wav").text
+            *deltas, done = transcribe(model="", file=data / "high.wav", stream=True)
+        assert text == done.text == "".join(event.delta for event in deltas) == (answer if asks_the_model else expected)
+
+
+def test_a_model_with_no_way_to_transcribe_says_so(lm, encoder, data):
+    model = tiny.build(lm(), {"builder": "speech", "encoder": encoder("wav2vec2")})
+    with running(model) as server, pytest.raises(openai.BadRequestError, match="not trained to transcribe"):
+        client_of(server).audio.transcriptions.create(model="", file=data / "high.wav")
+
+
 def test_the_official_client_gets_a_transcription(server, data):
     transcribe, clip = client_of(server).audio.transcriptions.create, {"model": "whisper-1", "file": data / "high.wav"}
-    assert transcribe(**clip, language="en").text == "high"
-    assert transcribe(**{**clip, "file": data / "low.wav"}, response_format="text") == "low\n"
-    *deltas, done = transcribe(**clip, stream=True)
-    assert ("".join(event.delta for event in deltas), done.text) == ("high", "high")
+    asked = {**clip, "prompt": "What is this? <speech>"}
+    assert transcribe(**asked, language="en").text == "high"
+    assert transcribe(**{**asked, "file": data / "low.wav"}, response_format="text") == "low\n"
     for fault, message in (
         ({"response_format": "srt"}, "response_format"),
         ({"prompt": "Names: Ann."}, "must hold <speech>"),

@@ -238,7 +238,7 @@ def test_a_finished_model_is_kept_and_changed_settings_do_not_resume(run, recipe
         run(max_steps=2, dataset_path=str(changed / "train.jsonl"))
     (tmp_path / "project").mkdir()
     (tmp_path / "project/README.md").write_text("mine")
-    with pytest.raises(MultiTokenError, match="README.md, which is not from a run of ours"):
+    with pytest.raises(MultiTokenError, match="README.md, which would be replaced"):
         run("project")
 
 
@@ -261,7 +261,7 @@ def test_a_fault_stops_the_run_with_the_last_checkpoint_whole(run, tmp_path, mon
         )
     with pytest.raises(MultiTokenError, match="disk has room" if fault == "full disk" else "not finite.*checkpoint-2"):
         run(save_steps=1, save_total_limit=1)
-    assert [name for name in os.listdir(tmp_path / "out") if "lock" not in name] == ["checkpoint-2"]
+    assert [name for name in os.listdir(tmp_path / "out") if not name.startswith(".unfinished")] == ["checkpoint-2"]
     monkeypatch.undo()
     steps = count_steps(monkeypatch)
     torch.testing.assert_close(weights(run(save_steps=1)), weights(run("unbroken")), atol=0, rtol=0)

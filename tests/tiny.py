@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 from pathlib import Path
 
 import av
@@ -81,7 +82,7 @@ def make_lm(folder, family="llama", seed=0, **overrides):
 def forget_end_of_turn(folder):
     """As in a base model, <|im_end|> gets the same output row as tokens that were never trained."""
     weights = load_file(file := Path(folder, "model.safetensors"))
-    weights["lm_head.weight"][3:7] = 0.01
+    weights["lm_head.weight" if "lm_head.weight" in weights else "model.embed_tokens.weight"][3:7] = 0.01
     save_file(weights, file, {"format": "pt"})
     return str(folder)
 
@@ -228,3 +229,9 @@ def count_encoded(model):
 
         modality.encode = counting
     return seen
+
+
+def unfinish(folder, last):
+    """Leaves a run's folder as a kill after that step would."""
+    for path in [*folder.glob("*.*"), *(path for path in folder.glob("checkpoint-*") if int(path.name[11:]) > last)]:
+        shutil.rmtree(path) if path.is_dir() else path.unlink()

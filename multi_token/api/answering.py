@@ -5,12 +5,14 @@ from typing import TypeVar
 
 from multi_token.api.model import Model, Name
 from multi_token.api.opening import build_for_inference, resolve_checkpoint, with_checkpoint
+from multi_token.checkpoints.folder import model_inputs
 from multi_token.data.sources import Rows
 from multi_token.evaluation.evaluate import Evaluation
 from multi_token.evaluation.predict import FilePrediction, PredictionFile
 from multi_token.evaluation.scores import Scores
 from multi_token.inference.responder import Responder, responder_of
 from multi_token.inputs.processor import Processor
+from multi_token.outputs import Inputs
 from multi_token.settings.base import parse_all
 from multi_token.settings.evaluation import EvaluateSettings, PredictFileSettings
 from multi_token.settings.loading import LoadSettings
@@ -32,7 +34,8 @@ def evaluate(model: Model | Name, rows: Rows | None = None, **flags: object) -> 
     """
     loading = None if isinstance(model, Model) else LoadSettings.take(flags := with_checkpoint(model, flags))
     evaluation = Evaluation(rows, *parse_all(flags, EvaluateSettings, SamplingOptions))
-    return evaluation.write(*_ready(model, loading, evaluation.open_rows))
+    with evaluation.claiming_outputs():
+        return evaluation.write(*_ready(model, loading, evaluation.open_rows))
 
 
 def predict(model: Model | Name, rows: Rows | None = None, **flags: object) -> PredictionFile:
@@ -48,16 +51,18 @@ def predict(model: Model | Name, rows: Rows | None = None, **flags: object) -> P
     """
     loading = None if isinstance(model, Model) else LoadSettings.take(flags := with_checkpoint(model, flags))
     prediction = FilePrediction(rows, *parse_all(flags, PredictFileSettings, SamplingOptions))
-    return prediction.write(*_ready(model, loading, prediction.open_rows))
+    with prediction.claiming_outputs():
+        return prediction.write(*_ready(model, loading, prediction.open_rows))
 
 
 def _ready(
-    model: Model | Name, loading: LoadSettings | None, open_rows: Callable[[Processor], Opened]
+    model: Model | Name, loading: LoadSettings | None, open_rows: Callable[[Processor, Inputs], Opened]
 ) -> tuple[Opened, Model, Responder]:
     """The rows come first, so that a mistake in them does not wait for a long load."""
     if isinstance(model, Model):
-        return open_rows(model.processor), model, responder_of(model)
+        return open_rows(model.processor, model_inputs(model.origin)), model, responder_of(model)
     assert loading
-    opened = open_rows((resolved := resolve_checkpoint(loading)).processor)
+    resolved = resolve_checkpoint(loading)
+    opened = open_rows(resolved.processor, model_inputs(resolved.description, loading.model_dump()))
     loaded = build_for_inference(resolved, loading)
     return opened, loaded, responder_of(loaded)

@@ -22,16 +22,17 @@ def export(checkpoint: Name, output_dir: Name, **flags: object) -> Export:
     return exporting.export(ExportSettings.parse({**with_checkpoint(checkpoint, flags), "output_dir": output_dir}))
 
 
-def upload(model_folder: Name, repo: str, *, private: bool = False) -> list[str]:
+def upload(model_folder: Name, repo: str, *, public: bool = False, private: bool | None = None) -> list[str]:
     """Publishes a checkpoint on the model hub, and gives the names of its files.
 
     Args:
         model_folder: The checkpoint's folder.
         repo: The repository, as OWNER/NAME.
-        private: Create the repository as private.
+        public: Let anyone read it. Without this, the repository must be private.
+        private: The opposite of `public`, and the default.
 
     Example:
         multi_token.upload("runs/mine", "me/my-model")
     """
-    settings = UploadSettings.parse({"model_folder": model_folder, "repo": repo, "private": private})
-    return hub.upload(settings.model_folder, settings.repo, private=settings.private)
+    settings = UploadSettings.parse({"model_folder": model_folder, "repo": repo, "public": public, "private": private})
+    return hub.upload(settings.model_folder, settings.repo, private=settings.is_private)

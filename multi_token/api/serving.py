@@ -1,11 +1,9 @@
 """Serves a model."""
 
 import contextlib
-import logging
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
@@ -19,7 +17,7 @@ from multi_token.inference.responder import Responder
 from multi_token.loading import precision
 from multi_token.loading.language_model import KernelError
 from multi_token.loading.resolve import ResolvedModel
-from multi_token.serving.server import Server, check_address
+from multi_token.serving.server import Server, listen, with_key_if_reachable
 from multi_token.serving.service import Service
 from multi_token.serving.sharing import share_base
 from multi_token.settings.base import parse_all
@@ -27,7 +25,6 @@ from multi_token.settings.loading import LoadSettings, ServedSettings
 from multi_token.settings.sampling import SamplingOptions
 from multi_token.settings.serving import ServerSettings
 
-logger = logging.getLogger(__name__)
 _SERVED: weakref.WeakKeyDictionary[Server, Model] = weakref.WeakKeyDictionary()
 
 
@@ -58,7 +55,8 @@ def serve(
     else:
         sources = ServedSettings.take(flags := with_checkpoint(cast(Name, model), flags)).each()
     settings, defaults = parse_all(flags, ServerSettings, SamplingOptions)
-    check_address(settings)
+    listen(settings).close()  # A port that is taken should not come to light after a long load.
+    settings = with_key_if_reachable(settings)
     if len(sources) > 1:
         responders = _on_one_base(cast(list[LoadSettings], sources), settings)
     else:  # A model that is loaded here has no other owner, so the weights that the engine replaces are freed.
@@ -118,7 +116,4 @@ def _to_serve(source: Model | LoadSettings, settings: ServerSettings) -> Model:
     if source.load_bits:
         raise MultiTokenError("With --vllm_url the precision is vLLM's to set. Remove --load_bits.")
     resolved = resolve_checkpoint(source)
-    if resolved.description.adapter:
-        logger.warning("This checkpoint has an adapter. vLLM must run its export, not the base model.")
-    resolved = replace(resolved, description=replace(resolved.description, adapter=None))
     return Model.build(resolved, precision.as_published(resolved.config.dtype), torch.device("cpu"))

@@ -7,8 +7,7 @@ from pathlib import Path
 from transformers import AutoConfig
 
 from multi_token.checkpoints.formats import finished_models, original
-from multi_token.checkpoints.manifest import MANIFEST
-from multi_token.checkpoints.read import read_checkpoint
+from multi_token.checkpoints.read import is_checkpoint, read_checkpoint
 from multi_token.checkpoints.targets import fit_to_target
 from multi_token.errors import InputError, MultiTokenError
 from multi_token.loading.description import Base, ModelDescription
@@ -123,7 +122,7 @@ def _projectors_of(given: str, specs: list[ModalitySpec]) -> ModelDescription:
     path = Path(given)
     if path.suffix not in (".bin", ".safetensors"):
         return read_checkpoint(given, projectors_only=True)
-    if (path.parent / MANIFEST).is_file():  # The original's commands name a file, also in a folder of ours.
+    if is_checkpoint(str(path.parent.absolute())):  # The original's commands name a file, also in a folder of ours.
         return read_checkpoint(str(path.parent), projectors_only=True)
     return original.import_projector(path, specs[0].builder if specs else None)
 

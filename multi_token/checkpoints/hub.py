@@ -7,6 +7,7 @@ from huggingface_hub import CommitOperationAdd, HfApi, snapshot_download
 
 from multi_token.checkpoints.manifest import MANIFEST, read_manifest, verify_files
 from multi_token.errors import MultiTokenError, summary
+from multi_token.outputs import whole_folder
 
 logger = logging.getLogger(__name__)
 
@@ -21,8 +22,9 @@ def folder_beside(source: str, found: Path, names: list[str]) -> Path:
         raise MultiTokenError(f"{source} is not a folder, and the hub did not supply it: {summary(error)}") from error
 
 
-def upload(folder: Path, repo: str, *, private: bool = False) -> list[str]:
+def upload(folder: Path, repo: str, *, private: bool) -> list[str]:
     """Sends the manifest and exactly the files that it lists, in one commit."""
+    folder = whole_folder(folder, MANIFEST)
     if not (folder / MANIFEST).is_file():
         raise MultiTokenError(
             f"{folder} has no {MANIFEST}. Give a finished run, or convert this with `multi-token export`."
@@ -39,7 +41,9 @@ def upload(folder: Path, repo: str, *, private: bool = False) -> list[str]:
         api = HfApi()
         repo = api.create_repo(repo, private=private, exist_ok=True).repo_id
         if private and not api.model_info(repo).private:  # Creating leaves an existing repository as it is.
-            raise MultiTokenError(f"{repo} exists and is public. Nothing was uploaded. Make it private first.")
+            raise MultiTokenError(
+                f"{repo} exists and is public. Nothing was uploaded. Make it private first, or give --public."
+            )
         operations = [CommitOperationAdd(name, folder / name) for name in names]
         api.create_commit(repo, operations, commit_message="Upload a multi_token checkpoint")
     except MultiTokenError:

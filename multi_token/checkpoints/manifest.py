@@ -12,7 +12,7 @@ from multi_token.settings.base import Settings, added_field
 from multi_token.settings.modalities import ModalitySpec
 from multi_token.settings.text import read_json_object
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "multi_token.json"
 PROJECTORS = "projectors.safetensors"
 TUNED_ENCODERS = "encoders.safetensors"

@@ -27,6 +27,7 @@ from multi_token.loading.description import ModelDescription
 from multi_token.loading.finished_models import is_finished_model
 from multi_token.modalities import pretrained
 from multi_token.modalities.encoder import TunedWeights
+from multi_token.outputs import whole_folder
 from multi_token.settings.text import read_json_object
 
 
@@ -59,7 +60,7 @@ def is_checkpoint(name: str) -> bool:
     """Whether `name` is a checkpoint in our own format."""
     path = Path(name).expanduser()
     if path.exists() or name.count("/") != 1 or name.startswith((".", "/")):
-        return (path / MANIFEST).is_file() or (name in read_zoo() and not path.exists())
+        return (whole_folder(path, MANIFEST) / MANIFEST).is_file() or (name in read_zoo() and not path.exists())
     return pretrained.find_file(name, MANIFEST) is not None
 
 
@@ -67,7 +68,7 @@ def _find(name: str) -> str:
     """A folder or a hub id."""
     path, zoo = Path(name).expanduser(), read_zoo()
     if path.is_dir():
-        return str(path)
+        return str(whole_folder(path, MANIFEST))
     if name in zoo and not path.exists():
         return zoo[name].location
     if name.count("/") != 1 or name.startswith((".", "/")) or path.exists():

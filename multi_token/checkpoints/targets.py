@@ -19,7 +19,6 @@ from multi_token.settings.modalities import ModalitySpec
 
 Values = Mapping[str, object]
 _WINDOW, _USUAL_FACTOR = 1500, 10  # Whisper's frames in 30 seconds.
-_SMOL_TILES = 16
 _PLAIN: Values = {
     "pooling": "none",
     "tokens": None,
@@ -75,8 +74,6 @@ def fit_to_target(description: ModelDescription, target: Target) -> ModelDescrip
             required = _required(target, kind.media_type, given := spec.given())
             faults += _conflicts(spec.name, required, given)
             spec = ModalitySpec.parse({**spec.model_dump(exclude_unset=True), **required})
-        elif target == "llama.cpp" and spec.given().get("template_part") and spec.builder == "image":
-            spec = ModalitySpec.parse({"max_tiles": _SMOL_TILES, **spec.model_dump(exclude_unset=True)})
         specs.append(spec)
     if faults:
         raise MultiTokenError(f"--target {target} conflicts with these settings: {'; '.join(faults)}. Remove them.")

@@ -4,6 +4,7 @@ import copy
 import json
 import shutil
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from safetensors import safe_open
@@ -11,6 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from multi_token.checkpoints.card import render_card
+from multi_token.checkpoints.folder import CHECKPOINT_NAMES, UNFINISHED, model_inputs, own_files
 from multi_token.checkpoints.manifest import (
     ADAPTER,
     CARD,
@@ -24,34 +26,30 @@ from multi_token.checkpoints.manifest import (
     read_manifest,
     verify_files,
 )
-from multi_token.checkpoints.staging import publish, remove_checkpoint, staging_folder
 from multi_token.errors import MultiTokenError
 from multi_token.loading.adapter import Adapter, is_adapter_weight, name_without_adapter
 from multi_token.loading.builder import DescribedModel
 from multi_token.loading.description import ModelDescription
 from multi_token.media.digests import file_hash
-from multi_token.modalities.base import Modality
 from multi_token.modalities.encoder import Encoder
 from multi_token.model import MultimodalLM
+from multi_token.outputs import claim_folder, refuse_inputs
 from multi_token.settings.modalities import ModalitySpec
 
 
 def save_model(model: DescribedModel, folder: Path) -> None:
     """Replaces an earlier checkpoint in the folder, and no other file."""
     description = model.describe()
-    if folder.is_file():
-        raise MultiTokenError(f"{folder} is a file. Give a folder to save in.")
-    if Path(description.base.name).resolve() == folder.resolve():
-        raise MultiTokenError(f"{folder} holds this model's base, which it needs. Save to another folder.")
-    replaceable = {MANIFEST, *read_manifest(folder / MANIFEST).files} if (folder / MANIFEST).is_file() else set()
-    replaceable = {name.partition("/")[0] for name in replaceable}
-    with staging_folder(folder) as staging:
-        write_checkpoint(model, description, staging, card=render_card(model, description, {"saved_from": "Python"}))
-        for path in staging.iterdir():
-            if (folder / path.name).exists() and path.name not in replaceable:
-                raise MultiTokenError(f"{folder} holds {path.name}, which is not from a checkpoint. Nothing was saved.")
-        remove_checkpoint(folder)
-        publish(staging, folder)
+    with claim_folder(folder) as output:
+        earlier = own_files(folder)
+        # The model's own checkpoint may be replaced, since it has been read. Its base and encoders are still needed.
+        needed = replace(description, tokenizer_folder=None, weights_folder=None, adapter=None)
+        refuse_inputs([folder / name for name in earlier], model_inputs(needed))
+        output.refuse_foreign(CHECKPOINT_NAMES, earlier)
+        with output.staging() as staging:
+            card = render_card(model, description, {"saved_from": "Python"})
+            write_checkpoint(model, description, staging, card=card)
+            output.publish(staging, replacing=[*earlier, UNFINISHED])
 
 
 def write_checkpoint(
@@ -91,7 +89,6 @@ def write_checkpoint(
     if questions := model.processor.questions:
         (folder / QUESTIONS).write_text(json.dumps(questions, indent=2) + "\n")
     manifest = Manifest(
-        format_version=2 if tuned or any(map(_needs_format_2, model.processor.modalities.values())) else 1,
         base=description.base,
         modalities=[ModalitySpec.parse(own.settings.model_dump()) for own in model.processor.modalities.values()],
         tuned_encoders=tuned,
@@ -116,13 +113,6 @@ def _seal(folder: Path, manifest: Manifest, card: str) -> None:
     hashes = {path.relative_to(folder).as_posix(): file_hash(path) for path in files}
     listing = manifest.model_copy(update={"files": hashes})
     (folder / MANIFEST).write_text(listing.model_dump_json(indent=2) + "\n", encoding="utf-8")
-
-
-def _needs_format_2(modality: Modality) -> bool:
-    """A checkpoint that needs nothing new stays in format 1, which every release reads."""
-    fields = type(modality.settings).model_fields
-    is_new = modality.since_format > 1 or modality.settings.projector == "temporal"
-    return is_new or any(fields[name].exclude_if for name in modality.settings.model_dump())
 
 
 def _tuned_weights(encoders: Mapping[str, Encoder], weights: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -117,7 +117,7 @@ def export(arguments: list[str]) -> None:
 def upload(arguments: list[str]) -> None:
     """Publish a checkpoint on the model hub."""
     settings = UploadSettings.parse(Parser("upload", upload.__doc__, UploadSettings).read(arguments))
-    names = multi_token.upload(settings.model_folder, settings.repo, private=settings.private)
+    names = multi_token.upload(settings.model_folder, settings.repo, public=settings.public, private=settings.private)
     print(f"Uploaded to {settings.repo}: {', '.join(names)}")
 
 

@@ -12,6 +12,7 @@ from huggingface_hub import hf_hub_download
 from tqdm.auto import tqdm
 
 from multi_token.errors import MultiTokenError, require_package, summary
+from multi_token.outputs import claim_folder
 
 if TYPE_CHECKING:
     from piper import PiperVoice
@@ -63,14 +64,21 @@ def _coloured(samples: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 def write_spoken_digits(folder: Path) -> Path:
     """Fills the folder with audio/, train.jsonl and test.jsonl, unless they are there already."""
-    if (folder / "test.jsonl").is_file():  # It is written last.
-        return folder
-    if (folder / "train.jsonl").exists() and not (folder / "audio" / "train_000_zero.wav").exists():
-        raise MultiTokenError(f"{folder} holds other data. Choose another --output_dir.")
-    require_package("piper", needed_for="The quickstart", install="piper-tts")
-    logger.info("Synthesising spoken digits in %s.", folder)
-    voices, rng = load_voices(), np.random.default_rng(0)
-    (folder / "audio").mkdir(parents=True, exist_ok=True)
+    with claim_folder(folder) as output:
+        if not (folder / "test.jsonl").is_file():
+            output.refuse_foreign(["audio", "train.jsonl"], ours=())
+            require_package("piper", needed_for="The quickstart", install="piper-tts")
+            logger.info("Synthesising spoken digits in %s.", folder)
+            voices = load_voices()
+            with output.staging() as staging:
+                _synthesise(voices, staging)
+                output.publish(staging)
+    return folder
+
+
+def _synthesise(voices: list["PiperVoice"], folder: Path) -> None:
+    rng = np.random.default_rng(0)
+    (folder / "audio").mkdir()
     for split, takes in _TAKES.items():
         rows = []
         wanted = [(digit, voice) for _ in range(takes) for voice in voices for digit in DIGITS]
@@ -80,4 +88,3 @@ def write_spoken_digits(folder: Path) -> Path:
             messages = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": digit}]
             rows.append(json.dumps({"messages": messages, "speech_audios": [file]}) + "\n")
         (folder / f"{split}.jsonl").write_text("".join(rows))
-    return folder

@@ -6,6 +6,7 @@ import itertools
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
 
 from multi_token.data.records import Record
 from multi_token.data.report import Place
@@ -22,6 +23,7 @@ from multi_token.inputs.processor import Change, Processor
 from multi_token.inputs.prompt import IGNORE, Media, Prompt
 from multi_token.media.source import Access
 from multi_token.modalities.fingerprint import digest
+from multi_token.outputs import Inputs
 from multi_token.settings.data import DataSettings
 
 
@@ -210,6 +212,21 @@ class Conversations:
             )
         written = map(str, texts)
         return with_items(turns, (next(written) if item["modality"] in audio else item for item in items_of(turns)))
+
+    def inputs(self, *, media: bool = True) -> Inputs:
+        """The local files that hold the rows and, with `media`, those that the rows name."""
+        source = self.source
+        folders = {file.parent for file in source.files}
+        if isinstance(source.rows, str | os.PathLike) and (named := Path(source.rows).expanduser()).is_dir():
+            folders.add(named)
+        return Inputs(itertools.chain(source.files, self._media_files() if media else ()), folders)
+
+    def _media_files(self) -> Iterator[Path]:
+        is_endless = self.source.streaming and not self.source.files
+        for record in itertools.islice(self.records(), SAMPLE_ROWS if is_endless else None):
+            with contextlib.suppress(InputError):
+                for item in items_of(self.parse(record)):
+                    yield from Access(item.root).files_of(item.given)
 
     def decoded(self, name: str) -> Iterator[object]:
         """The items of one modality, from the rows that can be read. Of a stream, the first ones."""

@@ -1,12 +1,11 @@
 """Scores a model by its loss, and by the text that it generates."""
 
+import contextlib
 import json
-import os
 import random
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import cast
 
 from multi_token.data.checks import check
@@ -20,7 +19,7 @@ from multi_token.evaluation import scores as published
 from multi_token.evaluation.likelihood import logprobs_of
 from multi_token.evaluation.metrics import Comparison, Measure, share_of
 from multi_token.evaluation.predictions import Prediction, Predictor, Question, check_choices, in_batches
-from multi_token.evaluation.report import ReportRow, write_report
+from multi_token.evaluation.report import ReportRow, render_report
 from multi_token.evaluation.scores import Scores
 from multi_token.inference.responder import Responder
 from multi_token.inference.view import view_of
@@ -31,10 +30,16 @@ from multi_token.inputs.messages import is_blank
 from multi_token.inputs.packing import Packer
 from multi_token.inputs.processor import Processor
 from multi_token.model import MultimodalLM
+from multi_token.outputs import Inputs, OutputFile, claim_file, starts_with
 from multi_token.settings.evaluation import EvaluateSettings
 from multi_token.settings.sampling import SamplingOptions
 
 _MOST_GROUPS = 1_000
+_OUTPUTS = {
+    "output_json": starts_with(b"{", holding=b'"intervals": {'),
+    "predictions_path": starts_with(b'{"row": "', holding=b'", "reference": '),
+    "report": starts_with(b"<!doctype html>", holding=b"<title>Scores on "),
+}
 ItemsByRow = Mapping[int, list[Item]]
 
 
@@ -47,27 +52,32 @@ class EvaluationRows:
 
 
 class Evaluation:
-    """Making one refuses what can be refused with no model, and `open_rows` needs only a processor."""
+    """Claiming its outputs needs no model, and `open_rows` needs only a processor."""
 
     def __init__(self, rows: Rows | None, settings: EvaluateSettings, options: SamplingOptions) -> None:
         self.rows = given_rows(rows, settings.dataset_path)
         self.settings = settings
         self.options = options
+        self.outputs: dict[str, OutputFile] = {}
         check_choices(settings.choices, options)
-        paths = [path for path in (settings.output_json, settings.predictions_path, settings.report) if path]
-        taken = [Path(self.rows).resolve()] if isinstance(self.rows, str | os.PathLike) else []
-        for path in paths:
-            if path.is_dir() or path.resolve() in taken:
-                raise MultiTokenError(f"{path} is a folder, the dataset itself or named twice. Give another file.")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            taken.append(path.resolve())
 
-    def open_rows(self, processor: Processor) -> EvaluationRows:
+    @contextlib.contextmanager
+    def claiming_outputs(self) -> Iterator[None]:
+        with contextlib.ExitStack() as claims:
+            for flag, is_ours in _OUTPUTS.items():
+                if path := getattr(self.settings, flag):
+                    self.outputs[flag] = claims.enter_context(claim_file(path, is_ours))
+            yield
+
+    def open_rows(self, processor: Processor, model_inputs: Inputs) -> EvaluationRows:
         settings = self.settings
         store = open_cache(self.settings, guest=True)
         data = Conversations(
             self.rows, processor.for_disk_cache(), settings, usual_splits=TEST_SPLITS, store=store, pairs="allowed"
         )
+        for output in self.outputs.values():
+            output.spare(model_inputs)
+            output.spare(data.inputs())
         report = check(data)
         report.unused.discard(column_key(settings.group_by or ""))
         report.enforce(settings.max_bad_rows)
@@ -107,17 +117,22 @@ class Evaluation:
             found["groups"] = published.by_group(measures, rows.groups)
         transcribes = any(modality.transcribes for modality in model.processor.modalities.values())
         scores = cast(Scores, {**found, "skipped_rows": len(rows.report.problems), "transcript": transcribes})
-        if settings.output_json:
-            settings.output_json.write_text(json.dumps(scores, indent=2) + "\n")
-        if settings.predictions_path:
-            _write_predictions(settings.predictions_path, rows, references, predictions)
+        texts = {
+            "output_json": json.dumps(scores, indent=2) + "\n",
+            "predictions_path": "".join(_prediction_lines(rows, references, predictions)),
+        }
         if settings.report:
             errors = comparison.measure("cer")
             listed = [
                 ReportRow(row, references[index], predictions[index], errors.value([index]), likelihood.loss_of(row))
                 for index, row in enumerate(good)
             ]
-            write_report(settings.report, scores, data, listed, group_by=settings.group_by)
+            texts["report"] = render_report(scores, data, listed, group_by=settings.group_by)
+        try:
+            for flag, output in self.outputs.items():
+                output.write_text(texts[flag])
+        except MultiTokenError as error:  # The disk has filled up since the start.
+            raise MultiTokenError(f"{error} The scores were: {json.dumps(scores)}") from error
         return scores
 
 
@@ -185,11 +200,8 @@ def _groups(data: Conversations, rows: list[int], column: str) -> list[str]:
     return groups
 
 
-def _write_predictions(
-    path: Path, rows: EvaluationRows, references: list[list[str]], answers: list[Prediction]
-) -> None:
-    with path.open("w", encoding="utf-8") as file:
-        for row, wanted, answer in zip(rows.good, references, answers, strict=True):
-            line = {"row": rows.data[row].place, "reference": wanted if len(wanted) > 1 else wanted[0]}
-            chances = {"probabilities": answer.probabilities} if answer.probabilities else {}
-            print(json.dumps({**line, "prediction": answer.text, **chances}, ensure_ascii=False), file=file)
+def _prediction_lines(rows: EvaluationRows, references: list[list[str]], answers: list[Prediction]) -> Iterator[str]:
+    for row, wanted, answer in zip(rows.good, references, answers, strict=True):
+        line = {"row": rows.data[row].place, "reference": wanted if len(wanted) > 1 else wanted[0]}
+        chances = {"probabilities": answer.probabilities} if answer.probabilities else {}
+        yield json.dumps({**line, "prediction": answer.text, **chances}, ensure_ascii=False) + "\n"

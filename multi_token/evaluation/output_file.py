@@ -1,6 +1,7 @@
 """A CSV or JSONL file that is written a chunk at a time, and that a later run can continue.
 
 A hidden journal beside it has a line for each chunk, written before the chunk: what it answers, and what was written.
+A file that replaces an earlier one grows under a hidden name, until it is whole.
 """
 
 import contextlib
@@ -9,15 +10,16 @@ import io
 import json
 import os
 import re
+import secrets
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, cast
 
-from filelock import FileLock, Timeout
 from pydantic import JsonValue
 
 from multi_token.errors import MultiTokenError
+from multi_token.outputs import OutputFile, claim_file, writing_to
 
 Line = Mapping[str, JsonValue]
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
@@ -29,6 +31,7 @@ class _Entry(NamedTuple):
     size: int
     checksum: int
     errors: int
+    seed: int = 0  # Of its sampling, so that a chunk which a kill has cut comes out the same again.
 
 
 def check_suffix(path: Path) -> None:
@@ -42,23 +45,29 @@ def as_cell(value: JsonValue) -> str:
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 
-class OutputFile:
-    def __init__(self, path: Path, file: BinaryIO, journal: BinaryIO, columns: Sequence[str]) -> None:
+class ResumableFile:
+    def __init__(
+        self, path: Path, file: BinaryIO, journal: BinaryIO, columns: Sequence[str], *, may_restart: bool
+    ) -> None:
         self.path, self.columns, self._file, self._journal = path, columns, file, journal
+        self.may_restart = may_restart  # What does not fit is dropped, and not refused.
         self.errors = 0  # Rows so far that have one.
+        self.seed = secrets.randbits(62)  # For the chunk that must now be appended.
 
-    def holds(self, question: str) -> bool:
-        """Whether the next chunk is in the file already. Otherwise it must now be appended."""
+    def holds(self, digests: Collection[str]) -> bool:
+        """Whether the next chunk, known by any of these, is in the file already. Otherwise it must now be appended."""
         start, noted = self._file.tell(), self._journal.tell()
+        self.seed += 2**20  # Each row of a chunk counts its own up from this.
         if (line := self._journal.readline()).endswith(b"\n"):
             entry = _Entry(*json.loads(line))
-            if entry.question != question:
-                raise self._refusal("was written with another model, other settings or other rows")
-            if len(content := self._file.read(entry.size)) == entry.size:
-                if zlib.crc32(content) != entry.checksum:
-                    raise self._refusal("has been edited since it was written")
-                self.errors += entry.errors
-                return True
+            self.seed = entry.seed
+            if entry.question not in digests:
+                self._refuse("was written with another model, other settings or other rows")
+            elif len(content := self._file.read(entry.size)) == entry.size:
+                if zlib.crc32(content) == entry.checksum:
+                    self.errors += entry.errors
+                    return True
+                self._refuse("has been edited since it was written")
         self._file.seek(start)
         self._journal.seek(noted)
         return False
@@ -68,19 +77,23 @@ class OutputFile:
         errors = sum(bool(line["error"]) for line in lines)
         content = self._encode(lines, is_first=not start)
         if not content.startswith(self._file.read(len(content) + 1)):  # A kill leaves the start of these very lines.
-            raise self._refusal("has been edited since it was written")
-        entry = _Entry(question, len(content), zlib.crc32(content), errors)
+            self._refuse("has been edited since it was written")
+        entry = _Entry(question, len(content), zlib.crc32(content), errors, self.seed)
         self._file.seek(start)
-        for file, written in ((self._journal, json.dumps(entry).encode() + b"\n"), (self._file, content)):
-            file.write(written)
-            file.truncate()
-            file.flush()
-            os.fsync(file.fileno())
+        with writing_to(self.path):
+            for file, written in ((self._journal, json.dumps(entry).encode() + b"\n"), (self._file, content)):
+                file.write(written)
+                file.truncate()
+                file.flush()
+                os.fsync(file.fileno())
         self.errors += errors
 
     def check_end(self) -> None:
+        end = self._file.tell()
         if self._file.read(1):
-            raise self._refusal("holds more than these rows")
+            self._refuse("holds more than these rows")
+            self._file.truncate(end)
+            self._journal.truncate()
 
     def _encode(self, lines: Sequence[Line], *, is_first: bool) -> bytes:
         text = io.StringIO()
@@ -92,27 +105,41 @@ class OutputFile:
             csv.writer(text).writerows(header + [[as_cell(line.get(name)) for name in self.columns] for line in lines])
         return text.getvalue().encode(errors="backslashreplace")  # A file's name need not be Unicode.
 
-    def _refusal(self, reason: str) -> MultiTokenError:
-        return MultiTokenError(f"{self.path} {reason}. Choose another --output_path, or give --overwrite.")
+    def _refuse(self, reason: str) -> None:
+        if not self.may_restart:
+            raise MultiTokenError(f"{self.path} {reason}. Choose another --output_path, or give --overwrite.")
 
 
-def journal_of(path: Path) -> Path:
+def _journal_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.progress")
 
 
-def check_may_write(path: Path, *, overwrite: bool) -> None:
-    if path.exists() and path.stat().st_size and not journal_of(path).exists() and not overwrite:
-        raise MultiTokenError(f"{path} exists. Choose another --output_path, or give --overwrite.")
+def _has_content(path: Path) -> bool:
+    return path.exists() and path.stat().st_size > 0
 
 
 @contextlib.contextmanager
-def open_output(path: Path, columns: Sequence[str], *, overwrite: bool) -> Iterator[OutputFile]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as stack:
-        try:
-            stack.enter_context(FileLock(path.with_name(f".{path.name}.lock"), timeout=0))
-        except Timeout as error:
-            raise MultiTokenError(f"Another run is writing to {path}. Stop it, or choose another name.") from error
-        goes_on = path.exists() and path.stat().st_size and journal_of(path).exists() and not overwrite
-        file, journal = (stack.enter_context(one.open("r+b" if goes_on else "w+b")) for one in (path, journal_of(path)))
-        yield OutputFile(path, file, journal, columns)
+def claim(path: Path, *, overwrite: bool) -> Iterator[OutputFile]:
+    with claim_file(path, lambda target: _journal_of(target).exists()) as output:
+        if _has_content(output.target) and not output.is_ours(output.target) and not overwrite:
+            raise MultiTokenError(f"{path} exists. Choose another --output_path, or give --overwrite.")
+        yield output
+
+
+@contextlib.contextmanager
+def open_resumable(output: OutputFile, columns: Sequence[str], *, overwrite: bool) -> Iterator[ResumableFile]:
+    is_replacement = overwrite and _has_content(output.target)
+    path = output.beside(".partial") if is_replacement else output.target
+    mode = "r+b" if _has_content(path) and _journal_of(path).exists() else "w+b"
+    with writing_to(output.path):
+        journal, file = _journal_of(path).open(mode), path.open(mode)
+    try:
+        yield ResumableFile(output.path, cast(BinaryIO, file), cast(BinaryIO, journal), columns, may_restart=overwrite)
+    finally:
+        for opened in (file, journal):
+            with contextlib.suppress(OSError):  # Each chunk has been flushed, or its failure has been reported.
+                opened.close()
+    if is_replacement:
+        with writing_to(output.path):
+            output.replace_with(path)
+            _journal_of(path).replace(_journal_of(output.target))

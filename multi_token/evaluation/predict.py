@@ -29,7 +29,8 @@ from multi_token.loading.builder import DescribedModel
 from multi_token.loading.checksums import checksum
 from multi_token.media.digests import content_hash
 from multi_token.media.source import Access
-from multi_token.modalities.fingerprint import digest
+from multi_token.modalities.fingerprint import digest, path_digest
+from multi_token.outputs import Inputs
 from multi_token.settings.evaluation import PredictFileSettings, PredictSettings
 from multi_token.settings.sampling import SamplingOptions
 
@@ -68,7 +69,7 @@ def _open(
 
 
 class FilePrediction:
-    """Making one refuses what can be refused with no model, and `open_rows` needs only a processor."""
+    """Claiming its output needs no model, and `open_rows` needs only a processor."""
 
     def __init__(self, rows: Rows | None, settings: PredictFileSettings, options: SamplingOptions) -> None:
         self.rows = given_rows(rows, settings.dataset_path)
@@ -77,16 +78,22 @@ class FilePrediction:
         self.path = settings.output_path.expanduser()
         check_choices(settings.choices, options)
         output_file.check_suffix(self.path)
-        output_file.check_may_write(self.path, overwrite=settings.overwrite)
         chances = [f"probability_{choice}" for choice in settings.choices]
         self.added = ["prediction", *chances, "error"]
 
-    def open_rows(self, processor: Processor) -> Conversations:
+    @contextlib.contextmanager
+    def claiming_outputs(self) -> Iterator[None]:
+        with output_file.claim(self.path, overwrite=self.settings.overwrite) as self.output:
+            yield
+
+    def open_rows(self, processor: Processor, model_inputs: Inputs) -> Conversations:
         """The feature cache is used only if it is asked for, since each item is met once."""
         store = open_cache(self.settings, guest=True) if self.settings.feature_cache else None
         data = _open(self.rows, processor.for_disk_cache(), self.settings, store, self.path)
-        if self.path.resolve() in [file.resolve() for file in data.source.files]:
-            raise MultiTokenError(f"{self.path} is part of the dataset. Give another file to write.")
+        self.output.spare(model_inputs)
+        self.output.spare(data.inputs())
+        if isinstance(self.rows, str | os.PathLike):  # A plain folder has become a list of its files.
+            self.output.spare(Inputs(folders=[Path(self.rows).expanduser()]))
         problem = None
         for record in data.records():
             if not isinstance(problem := _question(data, record), InputError):
@@ -102,18 +109,19 @@ class FilePrediction:
         for record in data.records():
             names.update(dict.fromkeys(self._own_cells(record)))
             total += 1
-        weights = model.base_name, model.precision.bits, checksum(model.parameters()), responder.engine.name
-        job = digest((weights, list(names), self.options, settings.choices))
-        with output_file.open_output(self.path, [*names, *self.added], overwrite=settings.overwrite) as output:
+        jobs = [digest((own, list(names), self.options, settings.choices)) for own in _identities(model, responder)]
+        with output_file.open_resumable(self.output, [*names, *self.added], overwrite=settings.overwrite) as output:
             done, logged = 0, time.monotonic()
             for records in in_batches(data.records(), total, predictor.chunk_size, "Answers"):
                 questions = [_question(data, record) for record in records]
-                asked = digest((job, [*map(self._own_cells, records)], [*_contents(data, questions)]))
-                if not output.holds(asked):
+                chunk = [*map(self._own_cells, records)], [*_contents(data, questions)]
+                digests = [digest((job, *chunk)) for job in jobs]
+                if not output.holds(digests):
                     responder.engine.forget()  # So that no answer depends on where a run began.
-                    answers = iter(predictor.answer(data, [one for one in questions if isinstance(one, tuple)]))
+                    answerable = [one for one in questions if isinstance(one, tuple)]
+                    answers = iter(predictor.answer(data, answerable, seed=output.seed))
                     outcomes = [one if isinstance(one, InputError) else next(answers) for one in questions]
-                    output.append(asked, list(map(self._line, records, outcomes)))
+                    output.append(digests[0], list(map(self._line, records, outcomes)))
                 done += len(records)
                 if time.monotonic() - logged > _LOG_SECONDS and not os.isatty(2):  # A terminal has the bar.
                     logger.info("%d of %d rows are answered.", done, total)
@@ -151,6 +159,18 @@ class FilePrediction:
             if outcome.finish_reason == "length":
                 logger.warning("%s: the answer stopped at --max_new_tokens, or at the context's end.", record.place)
         return {**self._own_cells(record), **dict(zip(self.added, added, strict=True))}
+
+
+def _identities(model: DescribedModel, responder: Responder) -> list[object]:
+    """All that decides a model's answers, and then the little that release 0.2 recorded, where that tells enough."""
+    origin, processor = model.origin, model.processor
+    readable = model.base_name, model.precision.bits, checksum(model.parameters()), responder.engine.name
+    packed = origin.adapter.digest() if origin.adapter else None, origin.base.checksum, origin.base.revision
+    full_weights = path_digest(origin.weights_folder) if origin.weights_folder else None
+    encoders = [(one.present_checksum(), one.modality.fingerprint()) for one in processor.encoders.values()]
+    whole = readable, packed, full_weights, encoders, processor.prompter.tokenizer.chat_template
+    is_hidden = model.precision.storage != "plain" and (origin.adapter or origin.weights_folder)
+    return [whole] if is_hidden else [whole, readable]
 
 
 def _question(data: Conversations, record: Record) -> Question | InputError:

@@ -74,15 +74,23 @@ class Predictor:
                 predictions.append(outcome)
         return predictions
 
-    def answer(self, data: Conversations, questions: Sequence[Question]) -> list[Prediction | InputError]:
+    def answer(
+        self, data: Conversations, questions: Sequence[Question], *, seed: int | None = None
+    ) -> list[Prediction | InputError]:
+        """Where the options have no seed, the rows count theirs up from `seed`."""
+        seeds = [None if seed is None else seed + index for index in range(len(questions))]
         prompts = [self._prompt(data, *question) for question in questions]
         try:
             encoded = iter(data.processor.encode([one for one in prompts if isinstance(one, Prompt)], data.store))
         except InputError as error:
             if len(questions) == 1:
                 return [data.blame(questions[0][0], error)]
-            return [self.answer(data, [question])[0] for question in questions]  # Finds the row at fault.
-        rows = [one if isinstance(one, InputError) else self._completions(next(encoded)) for one in prompts]
+            # Finds the row at fault.
+            return [self.answer(data, [question], seed=own)[0] for question, own in zip(questions, seeds, strict=True)]
+        rows = [
+            prompt if isinstance(prompt, InputError) else self._completions(next(encoded), own)
+            for prompt, own in zip(prompts, seeds, strict=True)
+        ]
         at_once = min(self.batch_size * len(self.choices), _MOST_CHOICES_AT_ONCE) or self.batch_size
         self.responder.engine.run([one for row in rows if isinstance(row, list) for one in row], at_once=at_once)
         return [row if isinstance(row, InputError) else self._prediction(row) for row in rows]
@@ -102,11 +110,12 @@ class Predictor:
             return data.blame(record, error)
         return prompt
 
-    def _completions(self, prompt: Prompt) -> list[Completion]:
+    def _completions(self, prompt: Prompt, seed: int | None) -> list[Completion]:
         """One, or one for each choice. Those share the projected media, and in the engine the prompt's blocks."""
         responder = self.responder
         if not self.choices:
-            return [responder.completion(prompt, responder.samplers(self.options)[0])]
+            options = self.options.model_copy(update={"seed": seed}) if self.options.seed is None else self.options
+            return [responder.completion(prompt, responder.samplers(options)[0])]
         prompt = responder.projected(prompt)
         samplers = [
             Sampler(SamplingOptions.parse({"max_new_tokens": len(tokens)}), ForcedTokens(tokens))

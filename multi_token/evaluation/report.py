@@ -37,9 +37,7 @@ class ReportRow:
     loss: float
 
 
-def write_report(
-    path: Path, scores: Scores, data: Conversations, rows: Sequence[ReportRow], *, group_by: str | None
-) -> None:
+def render_report(scores: Scores, data: Conversations, rows: Sequence[ReportRow], *, group_by: str | None) -> str:
     shown, room = [], MEDIA_BYTES
     for row in heapq.nlargest(MOST_ROWS, rows, key=lambda row: (row.error > 0, _rank(row, scores), row.loss)):
         turns = data.parse(record := data[row.record])
@@ -54,14 +52,13 @@ def write_report(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {"figure": _figure, "short": _short}
-    page = environment.get_template("report.html").render(
+    return environment.get_template("report.html").render(
         scores=scores,
         titles={name: title for name, title in _TITLES.items() if name in scores},
         dataset=Path(data.source.name).name,
         rows=shown,
         group_by=group_by,
     )
-    path.write_text(page, encoding="utf-8", errors="replace")
 
 
 def _rank(row: ReportRow, scores: Scores) -> float:

@@ -42,6 +42,7 @@ class Completion:
         top_logprobs: int | None = None,
         shown: Collection[int] = (),
         checkpoint: str = "",
+        cache_scope: str = "",
     ) -> None:
         if len(prompt.ids) >= context:
             raise InputError(
@@ -53,6 +54,7 @@ class Completion:
         self.stop_ids = prompter.stop_ids
         self.stream = TextStream(prompter, sampler.options.stop, shown)
         self.checkpoint = checkpoint  # Whose answer it is, where several share the engine.
+        self.cache_scope = cache_scope
         self.tokens: list[int] = []
         self.logprob = 0.0  # Of all its tokens, the last one included. Only with `top_logprobs`.
         self.cached_tokens = 0
@@ -64,6 +66,13 @@ class Completion:
     @property
     def text(self) -> str:
         return self.stream.text
+
+    def prefix_keys(self) -> list[int | str]:
+        """What each position of the prompt holds. No start is shared with another checkpoint or cache scope."""
+        keys = self.prompt.content_keys()
+        if self.checkpoint or self.cache_scope:
+            keys[0] = f"{self.checkpoint} {self.cache_scope} {keys[0]}"
+        return keys
 
     def accept(self, token: int, score: TokenScore | None = None) -> None:
         self.tokens.append(token)

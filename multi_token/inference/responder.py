@@ -39,6 +39,7 @@ class Responder:
             logger.info("Memory for keys and values limits a prompt and its answer to %d tokens.", self.engine.context)
             self.processor = self.processor.with_context(self.engine.context)
         self.media = MediaCache(settings.media_cache_mb * 1e6)
+        self.cache_scope = ""
 
     def for_checkpoint(self, name: str, projectors: Mapping[str, Projector], processor: Processor) -> "Responder":
         """On the same engine, whose language model has an adapter of this name or needs none."""
@@ -46,6 +47,18 @@ class Responder:
         twin.model = MultimodalLM(self.model.lm, projectors, processor)
         twin.checkpoint = name
         twin.processor = processor.with_context(self.processor.context).for_disk_cache()  # The media cache is shared.
+        return twin
+
+    def in_scope(self, cache_scope: str) -> "Responder":
+        """On the same engine, but sharing no cached media or prefix with another scope."""
+        twin = copy.copy(self)
+        twin.cache_scope = cache_scope
+        twin.processor = self.processor.salted(cache_scope, self.processor.modalities)
+        return twin
+
+    def for_new_call(self) -> "Responder":
+        twin = copy.copy(self)
+        twin.processor = self.processor.for_new_run()
         return twin
 
     def samplers(self, options: SamplingOptions, count: int = 1, tools: ToolUse | None = None) -> list[Sampler]:
@@ -83,6 +96,7 @@ class Responder:
             top_logprobs=top_logprobs,
             shown=shown,
             checkpoint=self.checkpoint,
+            cache_scope=self.cache_scope,
         )
 
     def ask(self, turns: Conversation, options: SamplingOptions) -> Completion:
@@ -106,7 +120,7 @@ def responder_of(model: MultimodalLM) -> Responder:
         if model not in _responders or _responders[model][0] != state:
             forget_responder(model)  # Frees its packed weights first.
             _responders[model] = state, Responder(model, _SETTINGS)
-        return _responders[model][1]
+        return _responders[model][1].for_new_call()
 
 
 def forget_responder(model: MultimodalLM) -> None:

@@ -14,9 +14,7 @@ _LEAST_ODDS = 0.1
 class Sequence:
     def __init__(self, completion: Completion, *, drafts: bool) -> None:
         self.completion = completion
-        self.keys = completion.prompt.content_keys()
-        if completion.checkpoint:  # Another's keys and values for the same prompt differ.
-            self.keys[0] = f"{completion.checkpoint} {self.keys[0]}"
+        self.keys = completion.prefix_keys()
         self.drafter = Drafter(self.keys) if drafts else None
         self.table: list[Block] = []  # Empty while it waits for blocks.
         self.cached = 0  # Positions whose keys and values are in its blocks.

@@ -5,7 +5,7 @@ import logging
 import torch
 
 from multi_token import compat
-from multi_token.errors import summary
+from multi_token.errors import MultiTokenError, summary
 from multi_token.inference import graphs, self_check
 from multi_token.inference.attention import ATTENTION
 from multi_token.inference.backends.batching import BatchingEngine
@@ -16,6 +16,7 @@ from multi_token.inference.engine import Engine
 from multi_token.inference.runner import Runner
 from multi_token.inference.view import cut_indirections, view_of
 from multi_token.loading import devices, kernels
+from multi_token.loading.builder import DescribedModel
 from multi_token.loading.llama_cpp.model import GgufLM
 from multi_token.modalities.pretrained import quiet_library
 from multi_token.model import MultimodalLM
@@ -29,7 +30,11 @@ def create_engine(model: MultimodalLM, settings: EngineSettings) -> Engine:
     if isinstance(model.lm, GgufLM):
         return LlamaCppEngine(view_of(model), settings)
     if settings.vllm_url:
-        return VllmEngine(view_of(model), settings)
+        description = model.describe() if isinstance(model, DescribedModel) else None
+        if description and description.adapter and not model.has_adapter:
+            raise MultiTokenError("With vllm_url, give the checkpoint's folder, or load it with merge_adapter=False.")
+        is_tuned = description and (description.adapter or description.weights_folder or description.lm_changed)
+        return VllmEngine(view_of(model), settings, has_own_weights=bool(is_tuned))
     if settings.plain:
         return PlainEngine(view_of(model))
     try:

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import math
+import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -17,7 +18,7 @@ from multi_token.inputs.conversation import Conversation, Item, Turn, items_of, 
 from multi_token.inputs.encoding import FeatureStore, blame, encode_media, features_by_key, finished
 from multi_token.inputs.lengths import KnownLengths
 from multi_token.inputs.prompt import Media, Prompt
-from multi_token.inputs.rendering import LaidOut
+from multi_token.inputs.rendering import LaidOut, switch_thinking_on
 from multi_token.inputs.template import Prompter
 from multi_token.media import limits
 from multi_token.media.digests import content_hash
@@ -70,12 +71,34 @@ class Processor:
         changed.prompter.modalities = {**self.prompter.modalities, name: modality.settings}
         return changed
 
+    def with_thinking(self) -> Self:
+        """A copy whose chat template cues the model to reason."""
+        thinking, prompter = copy.copy(self), self.prompter
+        tokenizer = switch_thinking_on(copy.deepcopy(prompter.tokenizer))
+        thinking.prompter = Prompter(tokenizer, prompter.modalities, prompter.stop_ids)
+        return thinking
+
+    def salted(self, salt: str, names: Collection[str]) -> Self:
+        """A copy in which these modalities' items have keys of their own in every cache."""
+        salted = copy.copy(self)
+        salted.fingerprints = {name: own + salt * (name in names) for name, own in self.fingerprints.items()}
+        return salted
+
+    def for_new_run(self) -> Self:
+        """A copy that uses no earlier features of a plugin, unless it says by `fingerprint` what they depend on."""
+        fresh = copy.copy(self)
+        for name, modality in self.modalities.items():
+            if not modality.is_built_in():
+                salt = modality.fingerprint() if modality.has_lasting_features() else uuid.uuid4().hex
+                fresh = fresh.salted(salt, [name])
+        return fresh
+
     def for_disk_cache(self, *, changing: Collection[str] = ()) -> Self:
         """A copy whose keys cover its encoders' precision and learning. Those `changing` are not cached."""
-        keyed = copy.copy(self)
+        keyed = self.for_new_run()
         learned = {name: one.present_checksum() if one.tuning else "" for name, one in self.encoders.items()}
         halved = {name: "" if one.dtype == torch.float32 else str(one.dtype) for name, one in self.encoders.items()}
-        keyed.fingerprints = {name: own + learned[name] + halved[name] for name, own in self.fingerprints.items()}
+        keyed.fingerprints = {name: own + learned[name] + halved[name] for name, own in keyed.fingerprints.items()}
         keyed.uncached = self.uncached | set(changing)
         return keyed
 
@@ -109,7 +132,8 @@ class Processor:
         positions, seconds = 0, 0.0
         for item in items_of(turns):
             try:
-                found[item] = list(self._read_item(item, access, store, decoding, change, lengths))
+                with limits.audio_within(max_seconds):
+                    found[item] = list(self._read_item(item, access, store, decoding, change, lengths))
                 for media in found[item]:
                     modality = self.modalities[media["modality"]]
                     if modality.media_type == "audio" and isinstance(media["inputs"], np.ndarray):

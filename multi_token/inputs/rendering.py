@@ -18,6 +18,7 @@ from multi_token.modalities.segments import FeatureRows, Markup, Segment
 
 Message = dict[str, JsonValue]  # As a chat template takes it.
 _QUESTION = "Any question?"
+_THINKING = "{% set enable_thinking = true %}"
 DROPPED_MEDIA = "The chat template drops or repeats a message that holds media."
 
 
@@ -31,6 +32,12 @@ class LaidOut:
 
 
 Turns = Sequence[Turn[LaidOut]]
+
+
+def switch_thinking_on(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+    """In the template itself, so that checkpoints and exports keep it."""
+    tokenizer.chat_template = _THINKING + tokenizer.get_chat_template().removeprefix(_THINKING)
+    return tokenizer
 
 
 class Renderer:

@@ -20,10 +20,16 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from multi_token.errors import MultiTokenError, summary
+from multi_token.loading.checksums import checksum
+from multi_token.modalities.fingerprint import digest
 
 
 def is_adapter_weight(name: str) -> bool:
     return any(part in name for part in (".lora_", ".modules_to_save.", ".trainable_tokens_"))
+
+
+def is_token_row(name: str) -> bool:
+    return ".trainable_tokens_" in name
 
 
 def name_without_adapter(name: str) -> str:
@@ -63,6 +69,17 @@ class Adapter:
         state = dict(lm.named_parameters() if weights is None else weights)
         name = lm.active_adapter
         return cls(configs[name], get_peft_model_state_dict(lm, state, name, save_embedding_layers=False))
+
+    @property
+    def holds_only_token_rows(self) -> bool:
+        """As after a run with a frozen LM in which the end of turn had to learn."""
+        ups = (weight for name, weight in self.weights.items() if ".lora_B." in name)
+        return bool(self.config.trainable_token_indices) and not any(weight.any() for weight in ups)
+
+    def digest(self) -> str:
+        """Of all that decides what it computes."""
+        scaling = self.config.lora_alpha, self.config.use_rslora, self.config.alpha_pattern
+        return digest((scaling, sorted((key, checksum([weight])) for key, weight in self.weights.items())))
 
     def attach_to(self, lm: PreTrainedModel) -> PeftModel:
         """Frozen, and strictly: peft itself only warns about weights that it leaves random."""

@@ -51,8 +51,7 @@ class DescribedModel(MultimodalLM):
         lm, base_weights = language_model.take_lm(stock, description)
         del stock  # So that the layers which are narrowed below are freed.
         if not description.weights_folder:
-            base = description.base.model_copy(update={"signature": language_model.checked_signature(lm, description)})
-            description = replace(description, base=base)
+            description = replace(description, base=language_model.checked_base(lm, description))
         projectors = _build_projectors(lm, resolved, base_weights)
         lm = language_model.finish_lm(lm, description, precision)
         model = cls(lm, projectors, resolved.processor, description, precision)
@@ -63,6 +62,11 @@ class DescribedModel(MultimodalLM):
     @property
     def base_name(self) -> str:
         return self._description.base.name
+
+    @property
+    def origin(self) -> ModelDescription:
+        """What it was built from, or last trained to."""
+        return self._description
 
     def remember(self, description: ModelDescription) -> None:
         """Takes `description` as true of the present weights. Only an adapter that was merged away is kept in it."""

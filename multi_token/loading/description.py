@@ -21,6 +21,7 @@ class Base(Settings):
     name: str  # A hub id or a folder. "." is the checkpoint's own folder, as after an export.
     revision: str | None = None
     signature: list[float] | None = None  # A few of its weights, to tell it from another model of the same shape.
+    checksum: str | None = None  # Of a part of every tensor, which also tells it from a model tuned from it.
     config: dict[str, JsonValue] | None = None  # Takes the place of its own configuration.
 
 
@@ -43,7 +44,8 @@ class ModelDescription:
     weights_folder: Path | None = None  # Holds the LM in place of the base, after full fine-tuning.
     is_import: bool = False  # Of a finished model, which is compared with the stock one when it is built.
     lm_changed: bool = False  # The LM's weights have changed in memory, and are in no file.
-    replaced_base: str | None = None  # The base that was trained on, where the user has named another.
+    replaced_base: str | None = None  # The base that was trained on, where the user has named the one to use.
+    named_encoders: frozenset[str] = frozenset()  # Modalities whose encoder the user has named.
 
     @property
     def weights_source(self) -> tuple[str, str | None]:
@@ -67,12 +69,11 @@ class ModelDescription:
 
     def with_base(self, name: str) -> Self:
         old = self.base.name
-        if name == old:
-            return self
         # A vision model holds its own encoder.
+        named = self.named_encoders | {spec.name for spec in self.modalities if spec.encoder == old}
         modalities = tuple(spec.with_encoder(name) if spec.encoder == old else spec for spec in self.modalities)
-        base = self.base.model_copy(update={"name": name, "revision": None})
-        return replace(self, base=base, modalities=modalities, replaced_base=old)
+        base = self.base.model_copy(update={"name": name, "revision": self.base.revision if name == old else None})
+        return replace(self, base=base, modalities=modalities, replaced_base=old, named_encoders=named)
 
     def with_encoders(self, encoders: str, among: Collection[str] = ()) -> Self:
         """`encoders` is MODALITY=ENCODER pairs, or an encoder for each modality (of those `among`), with commas."""
@@ -90,7 +91,7 @@ class ModelDescription:
                 f"The modalities are: {', '.join(names)}."
             )
         modalities = (spec.with_encoder(chosen[spec.name]) if spec.name in chosen else spec for spec in self.modalities)
-        return replace(self, modalities=tuple(modalities))
+        return replace(self, modalities=tuple(modalities), named_encoders=self.named_encoders | chosen.keys())
 
     def after_changing(self, *, lm: bool, projectors: Collection[str]) -> Self:
         """The description once these parts have other weights, which a checkpoint must then hold."""

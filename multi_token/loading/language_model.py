@@ -18,7 +18,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from multi_token import compat
 from multi_token.errors import MultiTokenError, require_package, summary
 from multi_token.loading import finished_models, kernels, memory
-from multi_token.loading.description import ModelDescription
+from multi_token.loading.description import Base, ModelDescription
 from multi_token.loading.llama_cpp.cache import run_in_llama_cpp
 from multi_token.loading.precision import Precision
 from multi_token.modalities import pretrained
@@ -106,25 +106,27 @@ def finish_lm(lm: PreTrainedModel, description: ModelDescription, precision: Pre
     return lm
 
 
-def checked_signature(lm: PreTrainedModel, description: ModelDescription) -> list[float]:
-    """A few of the base's weights. Warns if they are not those that the checkpoint was trained on."""
-    table = lm.get_input_embeddings().weight
+def checked_base(lm: PreTrainedModel, description: ModelDescription) -> Base:
+    """The base as it was found. One that was not trained on is refused, unless the user has named it."""
+    table, recorded = lm.get_input_embeddings().weight, description.base
     signature = table[len(table) // 2, :16].detach().float().cpu()
-    name, recorded = description.base.name, description.base.signature
-    trained_on = description.replaced_base or name
-    if recorded is None and description.replaced_base:
-        logger.warning(
-            "This checkpoint was trained on %s. Its answers hold only if %s is a copy of it.", trained_on, name
+    checksum = pretrained.weights_checksum(recorded.name, recorded.revision)
+    differs = bool(recorded.checksum and checksum) and checksum != recorded.checksum
+    if recorded.signature:
+        expected = torch.tensor(recorded.signature)
+        differs |= signature.shape != expected.shape or not torch.allclose(signature, expected, rtol=0.01, atol=1e-6)
+    if differs and not description.replaced_base:
+        raise MultiTokenError(
+            f"The weights of {recorded.name} are not those of the base that was trained on. "
+            "Name a true copy with --model_name_or_path, or name this one there to use it anyway."
         )
-    elif recorded and not (
-        len(recorded) == len(signature) and torch.allclose(signature, torch.tensor(recorded), rtol=0.01, atol=1e-6)
-    ):
+    if differs:
+        logger.warning("The weights of %s are not those of the base that was trained on.", recorded.name)
+    elif not recorded.signature and description.replaced_base not in (None, recorded.name):
         logger.warning(
-            "The weights of %s are not those of the base that was trained on (%s). Expect wrong answers.",
-            name,
-            trained_on,
+            "This checkpoint's answers hold only if %s is a copy of %s.", recorded.name, description.replaced_base
         )
-    return signature.tolist()
+    return recorded.model_copy(update={"signature": signature.tolist(), "checksum": checksum})
 
 
 def _is_split(description: ModelDescription, config: PreTrainedConfig) -> bool:

@@ -10,16 +10,18 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBas
 from multi_token.errors import MultiTokenError
 from multi_token.inputs.original_template import OriginalPrompter
 from multi_token.inputs.processor import Processor
+from multi_token.inputs.rendering import switch_thinking_on
 from multi_token.inputs.template import Prompter
 from multi_token.loading import language_model
 from multi_token.loading.description import ModelDescription
 from multi_token.modalities import pretrained
 from multi_token.modalities.base import ModalitySettings
-from multi_token.modalities.registry import build_modalities
+from multi_token.modalities.encoder import Encoder
+from multi_token.modalities.encoder_modality import EncoderModality
+from multi_token.modalities.registry import build_modalities, builder_class
 from multi_token.settings.text import read_json_object
 
 logger = logging.getLogger(__name__)
-_THINKING = "{% set enable_thinking = true %}"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 
 
@@ -36,11 +38,7 @@ def resolve(
     description: ModelDescription, encoder_device: torch.device, half: torch.dtype | None = None
 ) -> ResolvedModel:
     """Off a CPU, encoders compute in `half`."""
-    if not description.weights_folder:
-        name, revision = pretrained.locate(description.base.name, description.base.revision, role="base model")
-        description = replace(
-            description, base=description.base.model_copy(update={"name": name, "revision": revision})
-        )
+    description = _located(description)
     config = language_model.read_config(description)
     tokenizer = _load_tokenizer(description)
     modalities = build_modalities(
@@ -52,14 +50,40 @@ def resolve(
     processor = Processor(prompter, modalities, context, text_config.vocab_size).with_questions(description.questions)
     for name, encoder in processor.encoders.items():
         encoder.half_dtype = half
-        if encoder.checksum != description.encoder_checksums.get(name, encoder.checksum):
-            source = encoder.modality.settings.encoder or name
-            logger.warning(
-                "The weights of %s are not those of the encoder that was trained with. Expect wrong answers.", source
-            )
+        _check_encoder(encoder, description)
         if tuned := description.tuned_encoders.get(name):
             encoder.load(tuned)
     return ResolvedModel(description, config, processor)
+
+
+def _located(description: ModelDescription) -> ModelDescription:
+    """A pinned revision that is gone gives way only if the weights can be compared, or the user has named the part."""
+    base, specs = description.base, []
+    if not description.weights_folder:
+        may_move = bool(base.signature or description.replaced_base)
+        name, revision = pretrained.locate_pinned(base.name, base.revision, role="base model", may_move=may_move)
+        base = base.model_copy(update={"name": name, "revision": revision})
+    for spec in description.modalities:
+        is_stored = (tuned := description.tuned_encoders.get(spec.name)) and tuned.tuning == "full"
+        is_checked = spec.name in description.encoder_checksums or spec.encoder == description.base.name
+        may_move = bool(is_stored or is_checked or spec.name in description.named_encoders)
+        if spec.encoder and spec.revision and may_move and issubclass(builder_class(spec.builder), EncoderModality):
+            _, revision = pretrained.locate_pinned(spec.encoder, spec.revision, role="encoder", may_move=True)
+            spec = spec.model_copy(update={"revision": revision})
+        specs.append(spec)
+    return replace(description, base=base, modalities=tuple(specs))
+
+
+def _check_encoder(encoder: Encoder, description: ModelDescription) -> None:
+    settings = encoder.modality.settings
+    if encoder.checksum == description.encoder_checksums.get(settings.name, encoder.checksum):
+        return
+    fault = f"The weights of {settings.encoder or settings.name} are not those of the encoder that was trained with."
+    if settings.name not in description.named_encoders:
+        raise MultiTokenError(
+            f"{fault} Name a true copy with --encoder_name_or_path, or name this one there to use it anyway."
+        )
+    logger.warning(fault)
 
 
 def _load_tokenizer(description: ModelDescription) -> PreTrainedTokenizerBase:
@@ -80,9 +104,7 @@ def _load_tokenizer(description: ModelDescription) -> PreTrainedTokenizerBase:
         )
     if description.enable_thinking and "enable_thinking" not in str(tokenizer.chat_template):
         raise MultiTokenError(f"The chat template of {source} has no such switch. Remove --enable_thinking.")
-    if description.enable_thinking:
-        tokenizer.chat_template = _THINKING + tokenizer.get_chat_template().removeprefix(_THINKING)
-    return tokenizer
+    return switch_thinking_on(tokenizer) if description.enable_thinking else tokenizer
 
 
 def _prompter(

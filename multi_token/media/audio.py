@@ -64,6 +64,8 @@ def _soundfile_blocks(excerpt: Excerpt) -> Iterator[Block]:
         if first:
             sound.seek(min(first, sound.frames))
         left = round(min(excerpt.end * sound.samplerate, 2**62)) - first
+        if sound.frames < 2**62:  # Or else the header gives no length.
+            limits.enforce_seconds(min(left, sound.frames - first) / sound.samplerate)
         while len(block := sound.read(min(left, 1 + (1 << 20) // sound.channels), dtype="float32", always_2d=True)):
             left -= len(block)
             yield downmix(block), sound.samplerate
@@ -78,7 +80,7 @@ def _join(blocks: Iterable[Block], rate: int, excerpt: Excerpt | None = None) ->
         stream, count = soxr.ResampleStream(source_rate, rate, 1), 0
         for samples, _ in run:
             count += len(samples)
-            limits.enforce(seconds + count / source_rate, limits.MAX_SECONDS, "seconds or more")
+            limits.enforce_seconds(seconds + count / source_rate)
             if not np.abs(samples).max(initial=0) < 1e10:
                 raise InputError("the audio holds samples that are not finite")
             pieces.append(samples if source_rate == rate else stream.resample_chunk(samples))

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import BinaryIO, cast
@@ -167,7 +168,7 @@ def _scan(excerpt: Excerpt, wanted: list[int]) -> tuple[dict[int, Image.Image], 
     with _open(excerpt) as container:
         for total, frame in enumerate(_frames(container, _video_stream(container)), start=1):
             if total - 1 in wanted:
-                found[total - 1] = _upright(frame)
+                found[total - 1] = _upright(frame, len(wanted))
     return found, total
 
 
@@ -182,13 +183,15 @@ def _seek(excerpt: Excerpt, times: list[int]) -> list[Image.Image] | None:
                 frame = next(frame for frame in _frames(container, stream) if (frame.pts or 0) >= time)
             except (av.FFmpegError, StopIteration):
                 return None
-            frames.append(_upright(frame))
+            frames.append(_upright(frame, len(times)))
     return frames
 
 
-def _upright(frame: av.VideoFrame) -> Image.Image:
+def _upright(frame: av.VideoFrame, count: int) -> Image.Image:
+    """One of `count` frames that are kept."""
     limits.enforce_picture(frame.width, frame.height, limits.MAX_FRAME_PIXELS)
-    return frame.to_image().rotate(frame.rotation % 360, expand=True)
+    factor = math.ceil(math.sqrt(count * frame.width * frame.height / limits.MAX_CLIP_PIXELS))
+    return frame.to_image().reduce(factor).rotate(frame.rotation % 360, expand=True)
 
 
 def reason(error: Exception) -> str:

@@ -1,6 +1,9 @@
 """Decodes a picture to what a person sees: upright, RGB, transparency on white."""
 
+import contextlib
 import io
+import math
+import threading
 
 import numpy as np
 import pillow_heif
@@ -15,19 +18,31 @@ if Image.MAX_IMAGE_PIXELS is not None:  # Pillow's own limit is below a 200-mega
 
 # An explicit list, because Pillow hands some other formats to outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "HEIF", "AVIF", "JPEG2000", "PPM", "ICO")
+ENOUGH_PIXELS = 16_000_000  # Far more than an encoder takes. Only a picture with four times as many is shrunk.
+_LARGE_PIXELS, _STRIP_PIXELS = 40_000_000, 4_000_000
+_one_large_picture = threading.Lock()  # Pillow holds four bytes for each pixel of the whole file.
 
 
-def decode_image(content: object, *, drop_alpha: bool = False) -> Image.Image:
-    """From a file's bytes, a Pillow image or an array. Of several pictures in a file, the primary one."""
+def decode_image(
+    content: object, *, drop_alpha: bool = False, enough_pixels: int | None = ENOUGH_PIXELS
+) -> Image.Image:
+    """From a file's bytes, a Pillow image or an array. Of several pictures in a file, the primary one.
+
+    It is shrunk by the largest whole factor that leaves `enough_pixels`.
+    """
     try:
         image = _open(content)
+        pixels = image.width * image.height
         limits.enforce_picture(image.width, image.height, limits.MAX_PIXELS)
-        image = _to_eight_bits(ImageOps.exif_transpose(image))
-        if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-            image = _apply_profile(image, profile)
-        if image.has_transparency_data and not drop_alpha:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("RGB")
+        with _one_large_picture if pixels > _LARGE_PIXELS else contextlib.nullcontext():
+            if enough_pixels and (factor := math.isqrt(pixels // enough_pixels)) > 1:
+                image = _shrunk(image, factor, is_ours=image is not content)
+            image = _to_eight_bits(ImageOps.exif_transpose(image))
+            if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+                image = _apply_profile(image, profile)
+            if image.has_transparency_data and not drop_alpha:
+                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+            return image if image.mode == "RGB" else image.convert("RGB")
     except InputError:
         raise
     except Image.DecompressionBombError as error:
@@ -36,6 +51,26 @@ def decode_image(content: object, *, drop_alpha: bool = False) -> Image.Image:
         raise InputError(f"it is not an image in a supported format ({', '.join(FORMATS)})") from error
     except Exception as error:  # Pillow's decoders raise many types on damaged files.
         raise InputError(f"the image is damaged: {summary(error)}") from error
+
+
+def _shrunk(image: Image.Image, factor: int, *, is_ours: bool) -> Image.Image:
+    """A strip at a time, so that the whole picture is never copied. JPEG's decoder does part of the work itself."""
+    width = image.width
+    if is_ours and image.format in ("JPEG", "MPO"):
+        image.draft(image.mode, (image.width // factor, image.height // factor))
+        factor //= round(width / image.width)
+    image.load()
+    if image.mode.startswith(("I", "F")):
+        mode = image.mode[0]
+    else:
+        mode = "RGBA" if image.has_transparency_data else image.mode if image.mode in ("L", "CMYK") else "RGB"
+    small = Image.new(mode, (math.ceil(image.width / factor), math.ceil(image.height / factor)))
+    height = factor * max(1, _STRIP_PIXELS // image.width // factor)
+    for top in range(0, image.height, height):
+        strip = image.crop((0, top, image.width, min(top + height, image.height)))
+        small.paste(strip.convert(mode).reduce(factor), (0, top // factor))
+    small.info = {"exif": image.getexif().tobytes(), "icc_profile": image.info.get("icc_profile")}
+    return small
 
 
 def is_image_file(content: bytes) -> bool:

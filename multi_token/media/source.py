@@ -1,13 +1,14 @@
 """Turns the many ways of naming an item into its content, under an access policy."""
 
+import contextlib
 import functools
 import json
 import os
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
@@ -23,6 +24,7 @@ from multi_token.media.fetch import fetch
 if TYPE_CHECKING:
     from datasets import Dataset
 
+_NOT_FILES = ("data:", "http://", "https://")
 ITEM_KEYS = frozenset({"path", "url", "bytes", "array", "sampling_rate", "dataset_args", "idx", *TIME_KEYS})
 
 
@@ -59,6 +61,17 @@ class Access:
             size += len(content) if isinstance(content, bytes) else 0
             limits.enforce(size, limits.MAX_BYTES, "bytes or more")
         return contents
+
+    def files_of(self, item: object) -> Iterator[Path]:
+        """The local files that an item names. Nothing is read or fetched."""
+        if isinstance(item, dict):
+            item = [item.get("path"), item.get("url")]
+        if isinstance(item, list | tuple):
+            for part in item:
+                yield from self.files_of(part) if isinstance(part, str | os.PathLike | dict) else ()
+        elif isinstance(item, str | os.PathLike) and not str(item)[:8].lower().startswith(_NOT_FILES):
+            with contextlib.suppress(InputError):
+                yield cast(Path, self._find(item))
 
     def _find(self, item: object) -> object:
         if isinstance(item, dict):

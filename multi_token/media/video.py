@@ -8,8 +8,9 @@ import numpy as np
 from PIL import Image
 
 from multi_token.errors import InputError
+from multi_token.media import limits
 from multi_token.media.excerpt import Excerpt
-from multi_token.media.image import decode_image
+from multi_token.media.image import ENOUGH_PIXELS, decode_image
 
 Chooser = Callable[[int, int], list[int]]  # (frames in the video, frames wanted) -> their indices
 
@@ -46,7 +47,11 @@ def decode_clip(content: object, count: int, choose: Chooser = evenly_spaced, *,
         if not isinstance(content, list | tuple | np.ndarray) or len(content) == 0:
             raise InputError("a video must be a path, a URL, a data: URI or a list of frames")
         chosen = indices(len(content), len(content) / (fps or 1))
-        return Clip([decode_image(content[index]) for index in chosen], [index / (fps or 1) for index in chosen])
+        enough = min(ENOUGH_PIXELS, limits.MAX_CLIP_PIXELS // len(chosen) // 4)
+        return Clip(
+            [decode_image(content[index], enough_pixels=enough) for index in chosen],
+            [index / (fps or 1) for index in chosen],
+        )
     from multi_token.media import container
 
     try:

@@ -15,7 +15,7 @@ from multi_token.media.audio import decode_audio
 from multi_token.media.image import decode_image
 from multi_token.media.source import Access
 from multi_token.media.video import Clip, decode_clip
-from multi_token.modalities.fingerprint import digest, outside_code_digest, path_digest
+from multi_token.modalities.fingerprint import digest, path_digest, plugin_code_digest
 from multi_token.modalities.projectors import ProjectorSettings
 from multi_token.modalities.segments import FeatureRows, Markup, Segment
 from multi_token.settings.base import added_field
@@ -94,7 +94,7 @@ class Modality(ABC, Generic[Decoded]):
     def decode(self, content: object) -> Decoded:
         """What `encode` takes: an RGB image, a mono waveform, a list of frames, or the content itself."""
         if self.media_type == "image":
-            content = decode_image(content)
+            content = decode_image(content, enough_pixels=None)  # Only the plugin knows how much detail it needs.
         elif self.media_type == "audio":
             content = decode_audio(content, self.sampling_rate)
         elif self.media_type == "video":
@@ -164,8 +164,16 @@ class Modality(ABC, Generic[Decoded]):
     def is_built_in(cls) -> bool:
         return cls.__module__.startswith("multi_token.")
 
+    @classmethod
+    def has_lasting_features(cls) -> bool:
+        """A plugin's features may depend on anything, such as a notebook's globals, unless it writes `fingerprint`."""
+        return cls.is_built_in() or cls.fingerprint is not Modality.fingerprint
+
     def fingerprint(self) -> str:
-        """Changes whenever the features of an item would. Extend it if they depend on more than settings and code."""
+        """Covers the settings, the files that they name, and the files that define a plugin's methods.
+
+        A plugin that overrides this promises that it changes whenever the features of an item would.
+        """
         return digest(self.feature_inputs())
 
     def feature_inputs(self) -> tuple[object, ...]:
@@ -176,4 +184,4 @@ class Modality(ABC, Generic[Decoded]):
             if may_name_a_file and isinstance(value, str | Path) and os.path.exists(value):
                 values[name] = path_digest(Path(value))
         pooled = self.settings.tokens if self.settings.pooling == "adaptive" else None
-        return type(self).__qualname__, sorted(values.items()), pooled, outside_code_digest(type(self))
+        return type(self).__qualname__, sorted(values.items()), pooled, plugin_code_digest(type(self))

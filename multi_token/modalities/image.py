@@ -15,7 +15,7 @@ from transformers import BaseImageProcessor
 from transformers.models.auto.image_processing_auto import AutoImageProcessor  # Works without torchvision.
 
 from multi_token.errors import MultiTokenError
-from multi_token.media.image import decode_image
+from multi_token.media.image import ENOUGH_PIXELS, decode_image
 from multi_token.modalities import pretrained, tiles
 from multi_token.modalities.base import Decoded, MediaType, Modality, ModalitySettings
 from multi_token.modalities.encoder_modality import EncoderModality
@@ -144,8 +144,8 @@ class Picture(PatchModality[np.ndarray | tiles.Tiles]):
         return ShapedPicture if cls is Picture and "spatial_shapes" in outputs else cls
 
     def decode(self, content: object) -> np.ndarray | tiles.Tiles:
-        image = decode_image(content)
         max_tiles = self.settings.max_tiles
+        image = decode_image(content, enough_pixels=max(ENOUGH_PIXELS, 4 * max_tiles * math.prod(self.tile_size)))
         if max_tiles > 1 and self.tiles_itself:
             return self._own_tiles(image)
         rows, columns = tiles.choose_grid(image.size, self.tile_size, max_tiles)

@@ -1,15 +1,19 @@
 """Loads pretrained parts from a folder or the model hub, with errors that say what to do."""
 
 import importlib.util
+import json
 import logging
+import math
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol, TypeVar
 
+import torch
 from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, RepositoryNotFoundError
+from safetensors import safe_open
 from transformers import AutoTokenizer
 
 from multi_token.errors import MultiTokenError, summary
@@ -21,7 +25,12 @@ _OPTIONAL_FILES = {
     "AutoFeatureExtractor": ("processor_config.json",),
     "AutoModelForSpeechSeq2Seq": ("generation_config.json",),
 }
+_CHECKED_WEIGHTS = 2**16  # Of each tensor. Training changes them all, and reading all would take long.
 Part = TypeVar("Part", covariant=True)
+
+
+class RevisionGoneError(MultiTokenError):
+    """The hub has the repository, but not the revision."""
 
 
 class Loader(Protocol[Part]):
@@ -42,14 +51,43 @@ def locate(name: str, revision: str | None, *, role: str) -> tuple[str, str | No
     try:
         return name, Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
     except Exception as error:  # The hub's client has already retried an outage.
-        if revision is None or not _is_absent(error):
-            raise MultiTokenError(
-                f"The {role} {name} is not a folder, and the hub did not supply it ({_cause(error)}). "
-                "Check the name, run `hf auth login` if it is gated, or try again if the hub is down."
+        if revision is not None and _is_absent(error) and not isinstance(error, RepositoryNotFoundError):
+            raise RevisionGoneError(
+                f"The hub no longer has revision {revision} of the {role} {name}. To use another copy or its current "
+                f"revision, name it with --{'encoder' if role == 'encoder' else 'model'}_name_or_path."
             ) from error
-    located = locate(name, None, role=role)
-    logger.warning("Revision %s of %s is not available, so its current revision is used.", revision, name)
-    return located
+        raise MultiTokenError(
+            f"The {role} {name} is not a folder, and the hub did not supply it ({_cause(error)}). "
+            "Check the name, run `hf auth login` if it is gated, or try again if the hub is down."
+        ) from error
+
+
+def locate_pinned(name: str, revision: str | None, *, role: str, may_move: bool) -> tuple[str, str | None]:
+    """With `may_move`, the current revision stands in for one that is gone. The caller then compares the weights."""
+    try:
+        return locate(name, revision, role=role)
+    except RevisionGoneError:
+        if not may_move:
+            raise
+    logger.info("Revision %s of %s is gone, so its current revision is tried.", revision, name)
+    return locate(name, None, role=role)
+
+
+def weights_checksum(name: str, revision: str | None) -> str | None:
+    """Of the start of every tensor in a model's safetensors files, whatever their names, type and sharding."""
+    if index := find_file(name, "model.safetensors.index.json", revision):
+        names = sorted(set(json.loads(index.read_text(encoding="utf-8"))["weight_map"].values()))
+    else:
+        names = ["model.safetensors"]
+    sums = set()  # A tied tensor may be stored once or twice.
+    for file in filter(None, (find_file(name, one, revision) for one in names)):
+        with safe_open(file, "pt") as tensors:
+            for key in tensors.keys():  # noqa: SIM118
+                tensor = tensors.get_slice(key)
+                shape = tensor.get_shape()
+                start = tensor[: _CHECKED_WEIGHTS // math.prod(shape[1:]) + 1] if all(shape or [0]) else torch.zeros(1)
+                sums.add(int(start.float().view(torch.int32).sum()))
+    return f"{sum(sums) % 2**64:016x}" if sums else None
 
 
 def find_file(name: str, filename: str, revision: str | None = None) -> Path | None:

@@ -99,6 +99,10 @@ def _find(builder: str) -> tuple[type[Modality], Mapping[str, object]]:
     )
 
 
+def builder_class(builder: str) -> type[Modality]:
+    return _find(builder)[0]
+
+
 def builder_for(encoder: str) -> str:
     """The builder that takes this encoder, going by its configuration and by what it has to prepare its inputs."""
     source, revision = pretrained.locate(encoder, None, role="encoder")

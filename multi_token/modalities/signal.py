@@ -3,6 +3,7 @@
 import csv
 import itertools
 import statistics
+from array import array as number_array
 from collections.abc import Iterator
 
 import numpy as np
@@ -16,14 +17,16 @@ from multi_token.media import limits
 from multi_token.media.source import Access
 from multi_token.modalities.base import Modality, ModalitySettings
 from multi_token.modalities.pooling import pool, pooled_rows
-from multi_token.modalities.vector import read_array, read_npy
-from multi_token.settings.text import decode_text, parse_json
+from multi_token.modalities.vector import read_array, read_npy, read_numbers
+from multi_token.settings.text import decode_text
 
+_MOST_CHANNELS = 4096
+_SLICE = 1 << 22
 _STRIDE = 4  # Steps for each row of features.
 
 
 class SignalSettings(ModalitySettings):
-    channels: int | None = Field(None, ge=1, le=4096)  # Training takes it from the data if it is not given.
+    channels: int | None = Field(None, ge=1, le=_MOST_CHANNELS)  # Training takes it from the data if it is not given.
     width: int = Field(64, ge=2, le=4096)
 
 
@@ -89,7 +92,7 @@ class Signal(Modality[np.ndarray]):
         self.encoder.deviation.copy_(torch.from_numpy(np.where(deviation > 0, deviation, 1)))
 
     def read(self, item: object, access: Access) -> object:
-        return parse_json(item) if isinstance(item, str) and item.lstrip().startswith("[") else access.read(item)
+        return read_numbers(item, access)
 
     def decode(self, content: object) -> np.ndarray:
         array = read_array(content, _read_file, "a .npy file, a CSV file or a list of equal rows")
@@ -129,24 +132,42 @@ def _read_file(content: bytes) -> object:
     return read_npy(content) if content.startswith(b"\x93NUMPY") else _read_csv(content)
 
 
-def _read_csv(content: bytes) -> list[list[float]]:
+def _read_csv(content: bytes) -> np.ndarray:
     """Every column is a channel. A first line with no number in it is a header."""
+    _enforce_csv_limits(content)
     lines = decode_text(content).strip().split("\n")
-    limits.enforce(len(lines) - 1, limits.MAX_STEPS, "steps")
     delimiter = next((mark for mark in ";\t," if mark in lines[0]), " " if " " in lines[-1].strip() else ";")
-    rows, width = [], 0
+    numbers, width = number_array("d"), 0
     for number, cells in enumerate(
         csv.reader(map(str.strip, lines), delimiter=delimiter, skipinitialspace=True), start=1
     ):
         while cells and not cells[-1] and (not any(cells) or len(cells) > width):  # Loggers end lines in separators.
             cells.pop()
         values = [_number(cell) for cell in cells]
-        width = width or len(cells)
         if None not in values:
-            rows += [[value for value in values if value is not None]] if values else []
+            if numbers and values and len(values) != width:
+                raise InputError(f"line {number} has {len(values)} number(s), and the lines before it have {width}")
+            numbers.extend(value for value in values if value is not None)
+            width = len(values) or width
         elif number > 1 or any(value is not None for value in values):
             raise InputError(f"line {number} holds {quoted(cells[values.index(None)])}, which is not a number")
-    return rows
+        else:
+            width = len(cells)
+    return np.array(numbers).reshape(-1, width or 1)
+
+
+def _enforce_csv_limits(content: bytes) -> None:
+    """By counting bytes, which is far quicker than parsing them. Each limit leaves room for a header."""
+    lines = max(content.count(b"\n"), content.count(b"\r"))
+    limits.enforce(lines - 1, limits.MAX_STEPS, "steps")
+    first_line = content[: 1 << 16].partition(b"\n")[0]
+    is_separator = np.zeros(256, bool)
+    is_separator[list(b" \t\r\n;" if b";" in first_line or b"\t" in first_line else b" \t\r\n,")] = True
+    cells = -first_line.count(b",") - first_line.count(b";") - 1
+    for start in range(0, len(content), _SLICE):
+        separators = is_separator[np.frombuffer(content[start : start + _SLICE].replace(b"\0", b""), np.uint8)]
+        cells += int(np.count_nonzero(separators[1:] & ~separators[:-1]))
+        limits.enforce(cells, limits.MAX_NUMBERS, "numbers or more")
 
 
 def _number(cell: str) -> float | None:

@@ -13,6 +13,7 @@ from transformers import AutoModelForMultimodalLM, AutoProcessor, BatchFeature, 
 
 from multi_token.errors import TooLargeError
 from multi_token.media.audio import decode_audio
+from multi_token.media.image import decode_image
 from multi_token.modalities.base import MediaType, ModalitySettings
 from multi_token.modalities.encoder_modality import EncoderModality
 from multi_token.modalities.segments import FeatureRows, Markup, Segment
@@ -63,7 +64,9 @@ class Spliced(EncoderModality[dict[str, Tensor]]):
         return ""
 
     def process(self, text: str, content: object) -> BatchFeature:
-        media: dict[str, object] = {self.processor_argument: [super().decode(content)]}
+        media: dict[str, object] = {
+            self.processor_argument: [decode_image(content) if self.media_type == "image" else super().decode(content)]
+        }
         if self.media_type == "audio":
             media["sampling_rate"] = self.sampling_rate
         return self.processor(text=[text], **media, add_special_tokens=False, return_tensors="pt")

@@ -43,9 +43,7 @@ class Vector(Modality[np.ndarray]):
             self.feature_size = self.settings.size = statistics.mode(sizes)
 
     def read(self, item: object, access: Access) -> object:
-        if isinstance(item, str) and item.lstrip().startswith("["):
-            return parse_json(item)
-        return access.read(item)
+        return read_numbers(item, access)
 
     def decode(self, content: object) -> np.ndarray:
         array = read_array(content, read_npy, "a .npy file or a list of numbers in equal rows")
@@ -65,6 +63,14 @@ class Vector(Modality[np.ndarray]):
         return [pool(torch.from_numpy(item), self.settings) for item in items]
 
 
+def read_numbers(item: object, access: Access) -> object:
+    """A table holds a list as JSON in a text."""
+    if not (isinstance(item, str) and item.lstrip().startswith("[")):
+        return access.read(item)
+    limits.enforce(item.count(",") + 1, limits.MAX_NUMBERS, "numbers")
+    return parse_json(item)
+
+
 def read_array(content: object, read_file: Callable[[bytes], object], forms: str) -> np.ndarray:
     try:
         return np.asarray(read_file(content) if isinstance(content, bytes) else content)
@@ -80,4 +86,5 @@ def read_npy(content: bytes) -> np.ndarray:
     shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
     if math.prod(shape) * dtype.itemsize > len(content):  # NumPy would allocate what the header claims.
         raise InputError("the .npy file is cut off")
+    limits.enforce(math.prod(shape), limits.MAX_NUMBERS, "numbers")
     return np.load(io.BytesIO(content), allow_pickle=False)

@@ -3,7 +3,6 @@
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Mapping
 from typing import Literal
 
 import numpy as np
@@ -14,7 +13,6 @@ from transformers import (
     AutoFeatureExtractor,
     AutoModel,
     AutoModelForSpeechSeq2Seq,
-    AutoTokenizer,
     BatchFeature,
 )
 
@@ -23,12 +21,11 @@ from multi_token.errors import MultiTokenError
 from multi_token.modalities.base import ModalitySettings
 from multi_token.modalities.encoder_modality import EncoderModality
 from multi_token.modalities.pooling import pool, pooled_rows
-from multi_token.modalities.pretrained import quiet_library
 from multi_token.modalities.segments import FeatureRows, Segment
+from multi_token.modalities.transcriber import Transcriber
 from multi_token.settings.base import added_field
 
 _WINDOW_STEP = 64  # Encoder frames, or 1.28 s. Clips that round up to the same window share a batch.
-_SILENCE = 1e-3  # From peak to peak: 66 dB below full scale.
 _FRAMES_A_BATCH = 12_000
 
 
@@ -62,7 +59,7 @@ class Whisper(EncoderModality[np.ndarray]):
         self.transcribes = settings.transcript
         if self.transcribes:
             self.recogniser = self.load_encoder(AutoModelForSpeechSeq2Seq)
-            self.text_tokenizer = self.load_part(AutoTokenizer, "Whisper's tokenizer")
+            self.transcriber = Transcriber(str(settings.encoder), settings.revision, self.recogniser)
             self.encoder = self.recogniser.get_encoder()
         else:
             self.refuse_settings("it applies only with transcript: true", language=None)
@@ -125,19 +122,4 @@ class Whisper(EncoderModality[np.ndarray]):
         return encoder
 
     def transcribe(self, items: list[np.ndarray]) -> list[str]:
-        # Whisper invents words for silence.
-        heard = {index: item for index, item in enumerate(items) if np.ptp(item) > _SILENCE}
-        short = {index: item for index, item in heard.items() if len(item) <= self.extractor.n_samples}
-        texts = dict(zip(short, self._recognise(list(short.values()), {}) if short else [], strict=True))
-        for index in heard.keys() - short.keys():
-            # Past 30 s Whisper moves its window by its own timestamps, so that no word is cut in two.
-            (texts[index],) = self._recognise([heard[index]], {"truncation": False, "padding": "longest"})
-        return [texts.get(index, "") for index in range(len(items))]
-
-    def _recognise(self, waveforms: list[np.ndarray], padding: Mapping[str, object]) -> list[str]:
-        inputs = self.spectrogram(waveforms, return_attention_mask=True, **padding).to(self.device)
-        multilingual = getattr(self.recogniser.generation_config, "is_multilingual", False)
-        options = {"task": "transcribe", "language": self.settings.language} if multilingual else {}
-        with quiet_library():
-            ids = self.recogniser.generate(**inputs, **options, return_timestamps=bool(padding))
-            return [text.strip() for text in self.text_tokenizer.batch_decode(ids, skip_special_tokens=True)]
+        return self.transcriber.transcribe(items, self.settings.language)

@@ -1,16 +1,19 @@
 """The routes, and the checks that come before them."""
 
+import hashlib
 import hmac
 import ipaddress
+import json
 import mimetypes
 import time
 from collections.abc import Callable, Iterator
 from urllib.parse import urlsplit
 
-from flask import Flask, Response, request
+from flask import Flask, Response, g, request
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from multi_token.errors import InputError
+from multi_token.serving import transcriptions as transcribing
 from multi_token.serving.attachments import inspect_file
 from multi_token.serving.background import out_of_the_way
 from multi_token.serving.bodies import read_bytes, read_json
@@ -19,12 +22,6 @@ from multi_token.serving.openai_replies import ChatReply
 from multi_token.serving.openai_requests import read_chat
 from multi_token.serving.requests import read_generate
 from multi_token.serving.service import Answers, Service
-from multi_token.serving.transcriptions import (
-    TranscriptionOptions,
-    read_transcription,
-    transcript_events,
-    whole_transcript,
-)
 from multi_token.settings.serving import ServerSettings
 
 _OPEN_ENDPOINTS = ("page", "static", "health")
@@ -41,8 +38,9 @@ def is_loopback(host: str | None) -> bool:
 def _check_caller(settings: ServerSettings) -> None:
     if settings.api_key:
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-        matches = scheme.lower() == "bearer" and hmac.compare_digest(token.encode(), settings.api_key.encode())
-        if not matches and request.endpoint not in _OPEN_ENDPOINTS:
+        matches = [hmac.compare_digest(token.encode(), key.encode()) for key in settings.api_key]
+        g.key_number = matches.index(True) if scheme.lower() == "bearer" and any(matches) else None
+        if g.key_number is None and request.endpoint not in _OPEN_ENDPOINTS:
             raise HttpError(401, "The API key is missing or wrong. Send the header Authorization: Bearer KEY.")
         return
     # With no key, these two checks are all that keeps a web page in the user's browser from using the server.
@@ -58,10 +56,18 @@ def _check_caller(settings: ServerSettings) -> None:
         raise HttpError(403, "Requests from other sites' pages are refused unless the server has an --api_key.")
 
 
-def _streamed(events: Iterator[str], answers: Answers) -> Response:
+def _cache_scope(salt: object) -> str:
+    """Nothing that is cached under one scope is found under another."""
+    if not isinstance(salt, str):
+        raise InputError("cache_salt must be a text.")
+    return hashlib.sha256(json.dumps([g.get("key_number"), salt]).encode()).hexdigest()
+
+
+def _streamed(events: Iterator[str], answers: Answers | None = None) -> Response:
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     response = Response(events, mimetype="text/event-stream", headers=headers)
-    response.call_on_close(answers.updates.close)
+    if answers:
+        response.call_on_close(answers.updates.close)
     return response
 
 
@@ -90,8 +96,9 @@ def create_app(service: Service) -> Flask:
     @app.post("/generate")
     def generate() -> dict[str, object]:
         _, responder = service.choose((body := read_json(settings, modalities)).get("model"))
+        scope = _cache_scope(body.pop("cache_salt", ""))
         asked = read_generate(body, responder.processor, service.defaults)
-        answers = service.start(responder, asked, _client_left())
+        answers = service.start(responder, asked, scope, _client_left())
         for _update in answers.updates:
             pass
         (answer,) = answers.completions
@@ -101,8 +108,9 @@ def create_app(service: Service) -> Flask:
     @app.post("/v1/chat/completions")
     def chat() -> dict[str, object] | Response:
         name, responder = service.choose((body := read_json(settings, modalities)).get("model"))
+        scope = _cache_scope(body.pop("cache_salt", ""))
         asked = read_chat(body, responder.processor, service.defaults)
-        answers = service.start(responder, asked, _client_left())
+        answers = service.start(responder, asked, scope, _client_left())
         reply = ChatReply(name, responder.processor.prompter, asked, answers)
         return _streamed(reply.events(answers.begun()), answers) if asked.stream else reply.whole()
 
@@ -110,13 +118,24 @@ def create_app(service: Service) -> Flask:
     def transcriptions() -> dict[str, object] | Response:
         if len(request.files.getlist("file")) != 1:
             raise InputError("Send one clip, as the field file of a multipart form.")
-        options = TranscriptionOptions.parse(request.form.to_dict())
+        options = transcribing.TranscriptionOptions.parse(request.form.to_dict())
         _, responder = service.choose(options.model)
-        asked = read_transcription(options, request.files["file"].read(), responder.processor)
-        answers = service.start(responder, asked, _client_left())
-        if asked.stream:
-            return _streamed(transcript_events(answers, answers.begun()), answers)
-        transcript = whole_transcript(answers)
+        clip, processor = request.files["file"].read(), responder.processor
+        modality = transcribing.hearing_of(processor, options)
+        if transcribing.asks_the_model(modality, processor, options):
+            asked = transcribing.read_transcription(modality, options, clip, processor)
+            answers = service.start(responder, asked, _cache_scope(options.cache_salt), _client_left())
+            if options.stream:
+                pieces = (update.text for update in answers.begun())
+                events = transcribing.transcript_events(pieces, lambda: transcribing.whole_transcript(answers))
+                return _streamed(events, answers)
+            transcript = transcribing.whole_transcript(answers)
+        else:
+            seconds = settings.max_audio_seconds
+            text = service.run_encoder(modality, lambda: transcribing.by_whisper(modality, clip, options, seconds))
+            transcript = {"text": text}
+            if options.stream:
+                return _streamed(transcribing.transcript_events([text], lambda: transcript))
         if options.response_format == "text":
             return Response(f"{transcript['text']}\n", mimetype="text/plain")
         return transcript

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import secrets
 import signal
 import socket
 import threading
@@ -55,23 +56,24 @@ def listen(settings: ServerSettings) -> socket.socket:
         ) from error
 
 
-def check_address(settings: ServerSettings) -> None:
-    """Call it before a long load."""
-    listen(settings).close()
-    if not is_loopback(settings.host) and not settings.api_key:
-        logger.warning(
-            "Listening on %s with no --api_key: anyone who reaches this machine can use the model.", settings.host
-        )
+def with_key_if_reachable(settings: ServerSettings) -> ServerSettings:
+    """A server that other machines can reach gets a key, unless its owner has chosen to run it open."""
+    if settings.api_key or settings.no_api_key or is_loopback(settings.host):
+        return settings
+    key = secrets.token_urlsafe(24)
+    print(f"Other machines can reach {settings.host}, so requests need this API key: {key}", flush=True)
+    return settings.model_copy(update={"api_key": [key]})
 
 
 class Server:
-    """Has a `url`, and a `stop` that is also called at the end of a `with` block."""
+    """Has a `url`, an `api_key` if it needs one, and a `stop` that is also called at the end of a `with` block."""
 
     def __init__(self, service: Service) -> None:
         self.service, settings = service, service.settings
         listener = listen(settings)
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         self.url = f"http://{host}:{listener.getsockname()[1]}"
+        self.api_key = next(iter(settings.api_key), None)
         threads = settings.max_batch_size + settings.max_queue + _SPARE_THREADS
         self._sockets: dict[int, wasyncore.dispatcher] = {}
         self._waitress = create_server(
@@ -84,6 +86,8 @@ class Server:
             channel_request_lookahead=1,  # Keeps reading, which is how a client's leaving is noticed.
             # A body a little too large is read first, or its sender would see a broken pipe and not the reason.
             max_request_body_size=int(settings.max_body_mb * 2e6),
+            # An answer that is not being read waits in a file, or it would hold its thread and its place for ever.
+            outbuf_high_watermark=2**40,
             recv_bytes=1 << 18,
             log_socket_errors=False,
         )

@@ -15,7 +15,8 @@ from multi_token.inference.tool_calls import shown_tokens
 from multi_token.inputs.conversation import items_of
 from multi_token.inputs.prompt import Prompt
 from multi_token.media.source import Access
-from multi_token.serving.background import out_of_the_way
+from multi_token.modalities.base import Modality
+from multi_token.serving.background import Result, out_of_the_way
 from multi_token.serving.errors import HttpError
 from multi_token.serving.metrics import Metrics
 from multi_token.serving.requests import Request
@@ -68,7 +69,10 @@ class Service:
             )
         return asked, self.responders[asked]
 
-    def start(self, responder: Responder, request: Request, client_left: Callable[[], bool]) -> Answers:
+    def start(
+        self, responder: Responder, request: Request, cache_scope: str, client_left: Callable[[], bool]
+    ) -> Answers:
+        responder = responder.in_scope(cache_scope)
         if (items := len(items_of(request.turns))) > self.settings.max_items:
             raise TooLargeError(f"The request has {items} media items, and the limit is {self.settings.max_items}.")
         arrived = time.monotonic()
@@ -87,6 +91,15 @@ class Service:
             self._release(request.choices)
             raise
         return Answers(completions, self._counted_updates(completions, arrived, client_left))
+
+    def run_encoder(self, modality: Modality, work: Callable[[], Result]) -> Result:
+        """For a request that needs no language model. It takes a place, and its turn at the modality, as any other."""
+        self._reserve(1)
+        try:
+            with self._encoding[modality.settings.name]:
+                return out_of_the_way(work)
+        finally:
+            self._release(1)
 
     def _reserve(self, count: int) -> None:
         capacity = self.settings.max_batch_size + self.settings.max_queue

@@ -1,9 +1,9 @@
 """Which checkpoint to load and how, and where to send one."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from multi_token.settings.base import Bits, CommandSettings, Device, Names, Settings
 
@@ -62,4 +62,15 @@ class ExportSettings(CheckpointSettings):
 class UploadSettings(CommandSettings):
     repo: str = Field(description="The repository, as OWNER/NAME.")
     model_folder: Path = Field(description="The checkpoint's folder.")
-    private: bool = Field(False, description="Create the repository as private.")
+    public: bool = Field(False, description="Let anyone read it. Without this, the repository must be private.")
+    private: bool | None = Field(None, description="The opposite of --public, and the default.")
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.public and self.private:
+            raise ValueError("Give --public or --private, not both.")
+        return self
+
+    @property
+    def is_private(self) -> bool:
+        return not self.public if self.private is None else self.private

@@ -21,7 +21,9 @@ class ModelSettings(TileSettings, CommandSettings):
     model_lora_path: str | None = Field(None, description="Start from this checkpoint: a folder, hub id or zoo name.")
     pretrained_projectors_path: str | None = Field(None, description="Start from only this checkpoint's projectors.")
     chat_template: str | None = Field(None, description="A Jinja template, or its file, in place of the base's own.")
-    enable_thinking: bool = Field(False, description="Let a template with such a switch cue the model to reason.")
+    enable_thinking: bool = Field(
+        False, description="Let a template with such a switch cue the model to reason. Default: if the answers reason."
+    )
     target: Target | None = Field(
         None, description="transformers or llama.cpp: choose settings that it can run after an export."
     )
@@ -73,6 +75,9 @@ class TrainSettings(CacheSettings, DataSettings, ModelSettings):
     )
     distill: bool = Field(False, description="The same as --objective distill.")
     dpo_beta: float = Field(0.1, gt=0, description="The higher, the nearer the model stays to its start.")
+    dpo_sft_weight: float = Field(
+        1.0, ge=0, description="The weight of the chosen answer's own likelihood in the loss."
+    )
     distill_temperature: float = Field(2.0, gt=0, description="Softens both distributions.")
     streaming: bool = Field(False, description="Read rows as they are needed. Needs --max_steps.")
     attn_implementation: str | None = Field(None, description="transformers' name for it, such as flash_attention_2.")

@@ -8,6 +8,7 @@ from multi_token.training.job import Job
 from multi_token.training.plan import Plan
 from multi_token.training.rates import LearningRates
 from multi_token.training.run_data import RunData
+from multi_token.training.run_folder import RunFolder
 from multi_token.training.selection import Selection
 
 
@@ -20,3 +21,4 @@ class Run:
     identity: Identity
     rates: LearningRates
     selection: Selection
+    folder: RunFolder

@@ -11,7 +11,7 @@ from multi_token.data.dataset import Conversations
 from multi_token.data.records import Record
 from multi_token.data.sources import SAMPLE_ROWS
 from multi_token.errors import InputError
-from multi_token.inputs.conversation import Conversation, items_of
+from multi_token.inputs.conversation import END_THINK, Conversation, items_of
 from multi_token.inputs.processor import Processor
 from multi_token.loading.description import ModelDescription
 from multi_token.modalities.base import Modality
@@ -26,11 +26,23 @@ _STEPS, _STEPS_FOR_LABELS = 200, 400
 
 
 @dataclass(frozen=True)
+class Defaults:
+    """Defaults that have changed between releases. A run stores them, and goes on with those that it began with."""
+
+    fits_labels: bool = True
+    learns_end_token: bool = True
+    follows_reasoning: bool = True  # Rows that reason switch on the template's cue to reason.
+    published_tiles: bool = True
+    dpo_sft_weight: float = 1.0
+
+
+@dataclass(frozen=True)
 class Survey:
     """What a sample of the training rows is like."""
 
     labelled: frozenset[str]  # Modalities whose items each get one of a few short answers.
     questions: dict[str, str]  # For a modality, what most rows ask about its item.
+    reasons: bool  # Some answers start with reasoning.
 
     @property
     def fewest_steps(self) -> int:
@@ -47,8 +59,10 @@ def survey(datasets: Sequence[Conversations]) -> Survey:
     rows = Counter[str]()
     questions: defaultdict[str, Counter[str]] = defaultdict(Counter)
     answers: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    reasons = False
     for data in datasets:
         for turns in _conversations(data):
+            reasons |= any(turn.reasoning or END_THINK in turn.text for turn in turns if turn.is_learned)
             names = [item.modality for item in items_of(turns)]
             rows.update(set(names))
             if len(names) == 1 and [turn.role for turn in turns] == ["user", "assistant"] and items_of(turns[:1]):
@@ -62,7 +76,8 @@ def survey(datasets: Sequence[Conversations]) -> Survey:
         if own.total() >= 0.9 * rows[name] and len(questions[name]) <= _MOST_QUESTIONS and _are_labels(own)
     ]
     commonest = {name: own.most_common(1)[0] for name, own in questions.items()}
-    return Survey(frozenset(labelled), {name: text for name, (text, n) in commonest.items() if 2 * n > rows[name]})
+    usual = {name: text for name, (text, count) in commonest.items() if 2 * count > rows[name]}
+    return Survey(frozenset(labelled), usual, reasons)
 
 
 def fitted_to_labels(processor: Processor, description: ModelDescription, found: Survey) -> Processor:

@@ -5,7 +5,7 @@ Files count by their content, so they may be moved, renamed and touched.
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from transformers import TrainingArguments
@@ -16,14 +16,15 @@ from multi_token.loading.resolve import ResolvedModel
 from multi_token.modalities.base import Modality
 from multi_token.modalities.fingerprint import digest, path_digest
 from multi_token.modalities.projectors import ProjectorSettings
+from multi_token.settings.text import read_json_object
 from multi_token.settings.training import TrainSettings
-from multi_token.training import release_0_1
+from multi_token.training import migrations
 from multi_token.training.plan import LORA_SETTINGS, Plan
 from multi_token.training.rates import LearningRates
 from multi_token.training.run_data import RunData
+from multi_token.training.saves import RUN_SETTINGS
 from multi_token.training.selection import Selection
 
-FITS_LABELS = "fits_labels"  # A run that release 0.1 began keeps the defaults of that release.
 _DECISIVE_ARGUMENTS = (
     *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "max_steps", "num_train_epochs"),
     *("per_device_train_batch_size", "gradient_accumulation_steps", "world_size", "dataloader_drop_last"),
@@ -35,6 +36,7 @@ _DECISIVE_SETTINGS = {"dataset_weights", "bits", "streaming", "distill", "valida
 _ADDED_SETTINGS: dict[str, object] = {
     "validation_fraction": 0,
     "dpo_beta": None,
+    "dpo_sft_weight": 0,
     "lora_target_modules": [],
     "use_dora": False,
     "use_rslora": False,
@@ -49,17 +51,21 @@ class Identity:
     data: RunData
 
     def to_json(self) -> str:
-        return json.dumps({**self.settings, FITS_LABELS: self.data.fits_labels, "digests": self.digests}, indent=2)
+        return json.dumps({**self.settings, "defaults": asdict(self.data.defaults), "digests": self.digests}, indent=2)
 
-    def difference(self, saved: Mapping[str, object], *, insisting: bool) -> str | None:
-        """What has changed since `saved`, in words. With `insisting` the user vouches for what cannot be checked."""
+    def difference(self, checkpoint: Path, *, insisting: bool) -> str | None:
+        """What has changed since the save, in words. With `insisting` the user vouches for what cannot be checked."""
+        saved = read_json_object(checkpoint / RUN_SETTINGS)
         present = json.loads(json.dumps(self.settings))
-        for key, value in {**_ADDED_SETTINGS, **saved}.items():
+        for key, value in (_ADDED_SETTINGS | saved).items():
             if key in present and value != present[key]:
                 return f"`{key}` was {value} and is now {present[key]}"
         if not isinstance(digests := saved.get("digests"), dict):
-            return release_0_1.difference(saved, self.resolved, self.data, insisting=insisting)
+            return migrations.difference_from_0_1(saved, self.resolved, self.data, insisting=insisting)
         changed = [key for key, value in digests.items() if self.digests.get(key, value) != value]
+        has_plugin = not all(modality.is_built_in() for modality in self.resolved.processor.modalities.values())
+        if has_plugin and "defaults" not in saved and migrations.has_same_modalities(checkpoint, self.resolved):
+            changed = [key for key in changed if key != "modalities"]
         return f"`{changed[0]}` has changed" if changed else None
 
 
@@ -81,6 +87,7 @@ def identify_run(
         **(settings.model_dump(include=set(LORA_SETTINGS)) if plan.lm == "lora" else {}),
         **({"distill_temperature": settings.distill_temperature} if settings.distill else {}),
         "dpo_beta": settings.dpo_beta if settings.objective == "dpo" else None,
+        "dpo_sft_weight": settings.dpo_sft_weight if settings.objective == "dpo" else 0,
         "metric_for_best_model": selection.metric if selection.keeps_best else None,
         **({"eval_steps": arguments.eval_steps} if selection.keeps_best else {}),
         **{key: getattr(value := getattr(arguments, key), "value", value) for key in _DECISIVE_ARGUMENTS},

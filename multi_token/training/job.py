@@ -84,8 +84,8 @@ def _with_one_objective(settings: TrainSettings) -> TrainSettings:
     if settings.distill and "objective" in settings.model_fields_set and settings.objective != "distill":
         raise MultiTokenError(f"--distill is another objective than {settings.objective}. Give one.")
     objective = "distill" if settings.distill else settings.objective
-    if objective != "dpo" and "dpo_beta" in settings.model_fields_set:
-        raise MultiTokenError("--dpo_beta needs --objective dpo.")
+    if objective != "dpo" and (given := {"dpo_beta", "dpo_sft_weight"} & settings.model_fields_set):
+        raise MultiTokenError(f"--{min(given)} needs --objective dpo.")
     if objective == "dpo" and settings.streaming:
         raise MultiTokenError("--objective dpo scores its rows before the first step. Remove --streaming.")
     return settings.model_copy(update={"objective": objective, "distill": objective == "distill"})

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-LOSS_PLOT = "loss.png"
+from multi_token.checkpoints.folder import LOSS_PLOT
+
 _LOSSES = {"loss": "training", "eval_loss": "validation"}
 _SCORES = ("exact_match", "macro_f1", "preference_accuracy", "wer", "cer", "chrf", "bleu")
 _IN_PERCENT = ("eval_chrf", "eval_bleu")

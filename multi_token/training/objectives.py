@@ -85,8 +85,8 @@ class Distillation(Objective):
 class Preference(Objective):
     """DPO. Of the reference model it needs only one number a pair, which is found before the first step."""
 
-    def __init__(self, beta: float) -> None:
-        self.beta = beta
+    def __init__(self, beta: float, sft_weight: float) -> None:
+        self.beta, self.sft_weight = beta, sft_weight
         self.reference: dict[str, float] = {}  # Each pair's margin, by its digest.
 
     def make_batch(self, prompts: Sequence[Prompt], examples: Sequence[Example], packer: Packer) -> TrainingBatch:
@@ -106,14 +106,18 @@ class Preference(Objective):
         return self.measure(model, batch)["loss"]
 
     def measure(self, model: nn.Module, batch: TrainingBatch) -> dict[str, Tensor]:
-        margins = self.margins(model, batch)
+        logprobs = answer_logprobs(model(**batch["student"]).logits, batch["labels"], batch["lengths"])
+        margins = logprobs[::2] - logprobs[1::2]
         gains = margins - margins.new_tensor([self.reference[pair] for pair in batch["pairs"]])
-        return {"loss": -functional.logsigmoid(self.beta * gains).sum(), "preference_accuracy": (margins > 0).sum()}
+        # The gap alone lets both answers grow less likely than a third. As in TRL, this term is a mean over tokens.
+        chosen_loss = -logprobs[::2].sum() / sum(batch["lengths"][::2])
+        loss = (self.sft_weight * chosen_loss - functional.logsigmoid(self.beta * gains)).sum()
+        return {"loss": loss, "preference_accuracy": (margins > 0).sum()}
 
 
 def choose_objective(model: MultimodalLM, settings: TrainSettings, arguments: TrainingArguments) -> Objective:
     if settings.objective == "distill":
         return Distillation(model, settings.distill_temperature)
     if settings.objective == "dpo":
-        return Preference(settings.dpo_beta)
+        return Preference(settings.dpo_beta, settings.dpo_sft_weight)
     return NextToken(arguments.label_smoothing_factor)

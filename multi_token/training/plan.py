@@ -1,19 +1,20 @@
 """Decides which parts of a model learn."""
 
+import copy
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from torch import nn
 from transformers import Conv1D, PreTrainedConfig, PreTrainedModel
 
 from multi_token.errors import MultiTokenError
-from multi_token.loading.adapter import Adapter, is_adapter_weight
+from multi_token.loading.adapter import Adapter, is_adapter_weight, is_token_row
 from multi_token.loading.description import ModelDescription
 from multi_token.modalities.encoder import Encoder, Tuning
 from multi_token.modalities.spliced import language_model_path
@@ -34,6 +35,7 @@ class Plan:
     projectors: frozenset[str]  # The modalities whose projector learns.
     new_projectors: frozenset[str]  # Those of them that start at random.
     encoders: Mapping[str, Tuning] = field(default_factory=dict)  # Those that learn.
+    end_token: bool = False  # Its rows in the embeddings and the output layer learn.
 
     def summary(self) -> list[str]:
         projectors = [f"{name} projector" for name in sorted(self.projectors)]
@@ -78,6 +80,8 @@ def with_encoders(
 def _warn_of_unused_settings(plan: Plan, description: ModelDescription, settings: TrainSettings) -> None:
     unused = sorted(LORA_SETTINGS.keys() & settings.model_fields_set)
     if plan.lm == "lora" and description.adapter:
+        if description.adapter.holds_only_token_rows:
+            return
         present = description.adapter.config
         unused = [name for name in unused if getattr(settings, name) != getattr(present, LORA_SETTINGS[name])]
     if settings.pretrain_projectors and settings.lora_enable:
@@ -96,24 +100,25 @@ def check_model_class(settings: TrainSettings, config: PreTrainedConfig) -> None
 
 
 @torch.no_grad()
-def warn_if_it_cannot_stop(model: MultimodalLM, plan: Plan) -> None:
-    """A base model may never have learned its end of turn, which then has the same output row as its spare tokens."""
+def with_end_token(plan: Plan, model: MultimodalLM) -> Plan:
+    """A base model may never have learned its end of turn, which then has the same output row as its spare tokens.
+
+    Nothing below that row could make the model stop, so the row must learn.
+    """
     prompter = model.processor.prompter
     head = model.stock_lm.get_output_embeddings()
     if plan.lm == "full" or not isinstance(head, nn.Linear) or not head.weight.is_floating_point():
-        return
+        return plan
     tokenizer, rows = prompter.tokenizer, head.weight
     spare = {*tokenizer.added_tokens_decoder, *range(len(tokenizer), len(rows))} - prompter.stop_ids
     others = rows[[token for token in spare if token < len(rows)]].float()
     end = rows[prompter.end_of_turn_id].float()
-    if twins := int(((others - end).norm(dim=1) <= 0.05 * end.norm()).sum()):
-        logger.warning(
-            "The base cannot tell %s, which ends an answer, from %d other token(s), and this run leaves its embeddings "
-            "frozen, so the model may never stop. Use the base's instruct version, --lora_enable False, or a "
-            "--chat_template that ends answers with a token that it has learned, such as its EOS.",
-            tokenizer.convert_ids_to_tokens(prompter.end_of_turn_id),
-            twins,
-        )
+    if not ((others - end).norm(dim=1) <= 0.05 * end.norm()).any():
+        return plan
+    logger.info(
+        "The base has not learned %s, which ends an answer, so its rows learn too.", prompter.renderer.end_of_turn
+    )
+    return replace(plan, end_token=True)
 
 
 def text_model_of(lm: PreTrainedModel) -> nn.Module:
@@ -123,17 +128,51 @@ def text_model_of(lm: PreTrainedModel) -> nn.Module:
 
 def make_trainable(model: MultimodalLM, plan: Plan, settings: TrainSettings, resume: Path | None) -> None:
     """Adds or merges the adapter, and leaves exactly the plan's parts requiring gradients."""
+    present = Adapter.on(model.lm)
     if plan.lm == "full" and model.has_adapter:
         model.lm = model.lm.merge_and_unload()
-    elif plan.lm == "lora" and not model.has_adapter:
-        options = {theirs: getattr(settings, ours) for ours, theirs in LORA_SETTINGS.items()}
-        options["target_modules"] = _lora_targets(model.lm, settings.lora_target_modules)
-        config = LoraConfig(**options, task_type="CAUSAL_LM")
-        if text_model_of(model.lm) is not model.lm:  # A run goes on with the layers that it began with.
-            outside = rf"(?!{re.escape(language_model_path(model.lm))}\.).*"
-            config.exclude_modules = Adapter.read(resume).config.exclude_modules if resume else outside
-        model.lm = get_peft_model(model.lm, config)
+    elif plan.lm == "lora" and (present is None or present.holds_only_token_rows):
+        config = _lora_config(model, settings, resume)
+        config.trainable_token_indices = present.config.trainable_token_indices if present else None
+        _change_adapter(model, config, keep=lambda name: "lora_" not in name)
+    if plan.end_token:
+        # With the LM frozen, peft still needs a LoRA layer beside the rows. It stays at zero.
+        idle = settings.model_copy(update={"lora_r": 1, "use_dora": False})
+        config = copy.deepcopy(model.lm.active_peft_config) if model.has_adapter else _lora_config(model, idle, resume)
+        config.trainable_token_indices = _end_token_rows(model)
+        _change_adapter(model, config, keep=lambda _: True)
     set_learning(model, plan)
+
+
+def _lora_config(model: MultimodalLM, settings: TrainSettings, resume: Path | None) -> LoraConfig:
+    lm = model.stock_lm
+    options = {theirs: getattr(settings, ours) for ours, theirs in LORA_SETTINGS.items()}
+    options["target_modules"] = _lora_targets(lm, settings.lora_target_modules)
+    config = LoraConfig(**options, task_type="CAUSAL_LM")
+    if text_model_of(lm) is not lm:  # A run goes on with the layers that it began with.
+        outside = rf"(?!{re.escape(language_model_path(lm))}\.).*"
+        config.exclude_modules = Adapter.read(resume).config.exclude_modules if resume else outside
+    return config
+
+
+def _end_token_rows(model: MultimodalLM) -> dict[str, list[int]]:
+    """By the name of each layer. peft follows a tie from the embeddings to the output by itself."""
+    lm = model.stock_lm
+    table, head = lm.get_input_embeddings(), lm.get_output_embeddings()
+    layers = [table] if head.weight is table.weight else [table, head]
+    return {name: [model.processor.prompter.end_of_turn_id] for name, layer in lm.named_modules() if layer in layers}
+
+
+def _change_adapter(model: MultimodalLM, config: LoraConfig, *, keep: Callable[[str], bool]) -> None:
+    """Puts on an adapter of this configuration, which starts with those of the present one's weights that are kept."""
+    present = Adapter.on(model.lm)
+    lm = model.lm.unload() if present else model.lm
+    model.lm = get_peft_model(lm, config)
+    if present:
+        weights = get_peft_model_state_dict(model.lm, save_embedding_layers=False)
+        set_peft_model_state_dict(
+            model.lm, weights | {name: one for name, one in present.weights.items() if keep(name)}
+        )
 
 
 def _lora_targets(lm: PreTrainedModel, asked: list[str]) -> list[str] | str:
@@ -142,7 +181,7 @@ def _lora_targets(lm: PreTrainedModel, asked: list[str]) -> list[str] | str:
     if targets in ([], ["all"], ["all-linear"]):
         return "all-linear"
     layers = [
-        name
+        name.removesuffix(".base_layer")
         for name, layer in lm.named_modules()
         if isinstance(layer, nn.Linear | Conv1D) and layer is not lm.get_output_embeddings()
     ]
@@ -157,7 +196,8 @@ def _lora_targets(lm: PreTrainedModel, asked: list[str]) -> list[str] | str:
 
 def set_learning(model: MultimodalLM, plan: Plan) -> None:
     for name, weight in model.lm.named_parameters():
-        weight.requires_grad = plan.lm == "full" or (plan.lm == "lora" and is_adapter_weight(name))
+        in_adapter = is_adapter_weight(name) if plan.lm == "lora" else plan.end_token and is_token_row(name)
+        weight.requires_grad = plan.lm == "full" or in_adapter
     for name, projector in model.named_projectors().items():
         projector.requires_grad_(name in plan.projectors)
     for name, encoder in model.processor.encoders.items():

@@ -12,9 +12,9 @@ from multi_token.training.job import Job
 from multi_token.training.plan import Plan
 
 logger = logging.getLogger(__name__)
-_NEW_PROJECTOR_RATE = 1e-3
+NEW_PROJECTOR_RATE = 1e-3
 _ENCODER_RATES = {"lora": 3e-4, "full": 2e-5}
-_RATES = {"frozen": _NEW_PROJECTOR_RATE, "lora": 2e-4, "full": 2e-5}
+_RATES = {"frozen": NEW_PROJECTOR_RATE, "lora": 2e-4, "full": 2e-5}
 _PREFERENCE_RATES = {"frozen": 1e-4, "lora": 2e-5, "full": 1e-6}
 
 
@@ -44,5 +44,5 @@ def _projector_rate(job: Job, plan: Plan, arguments: TrainingArguments) -> float
     if job.settings.projector_learning_rate:
         return job.settings.projector_learning_rate
     if plan.new_projectors and "learning_rate" not in job.trainer_flags:
-        return _NEW_PROJECTOR_RATE
+        return NEW_PROJECTOR_RATE
     return arguments.learning_rate

@@ -14,6 +14,7 @@ from transformers.integrations.deepspeed import set_hf_deepspeed_config, unset_h
 
 from multi_token import compat
 from multi_token.checkpoints.describe import describe_new_model
+from multi_token.checkpoints.folder import model_inputs
 from multi_token.checkpoints.targets import check_target
 from multi_token.data.report import Report, summarise
 from multi_token.errors import MultiTokenError, TrainingInterrupted, is_out_of_memory, summary
@@ -21,11 +22,13 @@ from multi_token.loading import devices, precision
 from multi_token.loading.builder import DescribedModel
 from multi_token.loading.description import ModelDescription
 from multi_token.loading.resolve import ResolvedModel, resolve
+from multi_token.outputs import Inputs, OutputFile, OutputFolder, claim_file, starts_with
 from multi_token.settings.data import CheckSettings
 from multi_token.settings.training import ModelSettings
-from multi_token.training import run_folder
+from multi_token.training import migrations
 from multi_token.training.arguments import build_arguments, half_dtype, rows_a_step
 from multi_token.training.decisions import Run
+from multi_token.training.defaults import Defaults
 from multi_token.training.examples import CheckedRows
 from multi_token.training.frozen_products import frozen_products
 from multi_token.training.identity import identify_run
@@ -36,11 +39,12 @@ from multi_token.training.plan import (
     make_plan,
     make_trainable,
     text_model_of,
-    warn_if_it_cannot_stop,
     with_encoders,
+    with_end_token,
 )
 from multi_token.training.rates import default_rate, learning_rates
-from multi_token.training.run_data import RunData, check_datasets, load_run_data, open_datasets
+from multi_token.training.run_data import Datasets, RunData, check_datasets, load_run_data, open_datasets
+from multi_token.training.run_folder import RunFolder, claim_run_folder
 from multi_token.training.selection import choose_selection, space_validations
 from multi_token.training.sharding import converted_in_a_file, is_sharded, is_zero3, shard_for_zero3
 from multi_token.training.trainer import MultimodalTrainer
@@ -65,17 +69,63 @@ class TrainingResult(Generic[ModelType]):
 
 def check_data(job: Job, model: DescribedModel | None, settings: CheckSettings) -> list[Report]:
     """The checks that training makes, on the same settings, without the LM's weights."""
-    if model is None:
-        resolved = resolve(describe_new_model(job.settings), devices.choose_device())
-    else:
-        resolved = ResolvedModel(model.describe(), model.config, model.processor)
-        job = _job_for(model, job)
-    check_target(resolved, job.settings.target)
-    reports = check_datasets(open_datasets(job, resolved), shown_rows=settings.show)
-    if settings.output_json:
-        settings.output_json.parent.mkdir(parents=True, exist_ok=True)
-        settings.output_json.write_text(json.dumps(summarise(reports), indent=2) + "\n")
+    is_ours = starts_with(b'{\n  "rows": ', holding=b'"good": ')
+    with claim_file(settings.output_json, is_ours) if settings.output_json else contextlib.nullcontext() as output:
+        if model is None:
+            resolved = resolve(describe_new_model(job.settings), devices.choose_device())
+        else:
+            resolved = ResolvedModel(model.describe(), model.config, model.processor)
+            job = _job_for(model, job)
+        check_target(resolved, job.settings.target)
+        datasets = open_datasets(job, resolved, Defaults())
+        for inputs in _inputs(job, datasets, media=True) if output else ():
+            cast(OutputFile, output).spare(inputs)
+        reports = check_datasets(datasets, shown_rows=settings.show)
+        if output:
+            output.write_text(json.dumps(summarise(reports), indent=2) + "\n")
     return reports
+
+
+def _inputs(job: Job, datasets: Datasets, *, media: bool) -> list[Inputs]:
+    settings = job.settings.model_dump(exclude={"output_dir"})
+    flags = {name: value for name, value in job.trainer_flags.items() if name != "resume_from_checkpoint"}
+    rows = [data.inputs(media=media) for data in (*datasets.training, *datasets.evaluation)]
+    return [model_inputs(datasets.resolved.description, settings, flags), *rows]
+
+
+def _prepare(
+    job: Job, start: ModelType | type[ModelType], folder: RunFolder, defaults: Defaults
+) -> tuple[Run, ResolvedModel, TrainingArguments, Path | None]:
+    if "dpo_sft_weight" not in job.settings.model_fields_set:
+        job = replace(job, settings=job.settings.model_copy(update={"dpo_sft_weight": defaults.dpo_sft_weight}))
+    description = describe_new_model(job.settings) if isinstance(start, type) else start.describe()
+    if not defaults.published_tiles and job.settings.target != "llama.cpp":
+        description = migrations.with_one_tile(description)
+    plan = make_plan(description, job.settings)
+    arguments = build_arguments(job, folder.path, learning_rate=default_rate(plan, job.settings))
+    selection = choose_selection(job, arguments)
+    unset_hf_deepspeed_config()  # Under ZeRO-3 transformers would shard whatever it loads, encoders included.
+    set_seed(arguments.seed)  # For an encoder that starts at random.
+    if isinstance(start, type):
+        resolved = resolve(description, arguments.device, half_dtype(arguments))
+    else:
+        resolved = ResolvedModel(description, start.config, start.processor)
+    check_model_class(job.settings, resolved.config)
+    check_target(resolved, job.settings.target)
+    datasets = open_datasets(job, resolved, defaults, writers=arguments.world_size)
+    for inputs in _inputs(job, datasets, media=folder.overwrite):
+        folder.spare(inputs)
+    resolved = datasets.resolved
+    plan = with_encoders(plan, description, resolved.processor.encoders, job.settings.train_encoder)
+    if plan.encoders and arguments.deepspeed:
+        raise MultiTokenError("Encoders cannot learn under DeepSpeed. Use DDP or --fsdp.")
+    data = load_run_data(job, datasets, plan, arguments)
+    _lengthen_short_run(job, plan, data, arguments, datasets.survey.fewest_steps)
+    space_validations(job, selection, arguments, len(data.evaluation or ()))
+    rates = learning_rates(job, plan, resolved, arguments)
+    identity = identify_run(job.settings, arguments, plan, resolved, data, rates, selection)
+    resume = folder.resume_point(identity, arguments.resume_from_checkpoint)
+    return Run(job, plan, data, description, identity, rates, selection, folder), resolved, arguments, resume
 
 
 def train(job: Job, start: ModelType | type[ModelType]) -> TrainingResult[ModelType]:
@@ -83,36 +133,14 @@ def train(job: Job, start: ModelType | type[ModelType]) -> TrainingResult[ModelT
     job = job if isinstance(start, type) else _job_for(start, job)
     if isinstance(start, type) and not job.settings.output_dir:
         raise MultiTokenError("Give --output_dir, the folder for the trained model.")
-    with _output_folder(job) as output:
-        description = describe_new_model(job.settings) if isinstance(start, type) else start.describe()
-        run_folder.check_start_is_elsewhere(output, job.settings, description)
-        plan = make_plan(description, job.settings)
-        arguments = build_arguments(job, output, learning_rate=default_rate(plan, job.settings))
-        selection = choose_selection(job, arguments)
-        asked = arguments.resume_from_checkpoint
-        unset_hf_deepspeed_config()  # Under ZeRO-3 transformers would shard whatever it loads, encoders included.
-        set_seed(arguments.seed)  # For an encoder that starts at random.
-        if isinstance(start, type):
-            resolved = resolve(description, arguments.device, half_dtype(arguments))
-        else:
-            resolved = ResolvedModel(description, start.config, start.processor)
-        check_model_class(job.settings, resolved.config)
-        check_target(resolved, job.settings.target)
-        fits_labels = not job.settings.target and run_folder.fits_labels(output, asked)
-        datasets = open_datasets(job, resolved, writers=arguments.world_size, fits_labels=fits_labels)
-        resolved = datasets.resolved
-        plan = with_encoders(plan, description, resolved.processor.encoders, job.settings.train_encoder)
-        if plan.encoders and arguments.deepspeed:
-            raise MultiTokenError("Encoders cannot learn under DeepSpeed. Use DDP or --fsdp.")
-        data = load_run_data(job, datasets, plan, arguments)
-        _lengthen_short_run(job, plan, data, arguments, datasets.survey.fewest_steps)
-        space_validations(job, selection, arguments, len(data.evaluation or ()))
-        rates = learning_rates(job, plan, resolved, arguments)
-        identity = identify_run(job.settings, arguments, plan, resolved, data, rates, selection)
-        resume = run_folder.resume_point(output, identity, asked=asked, overwrite=job.settings.overwrite_output_dir)
+    with _output_folder(job) as folder:
+        defaults = folder.stored_defaults(job.trainer_flags.get("resume_from_checkpoint"))
+        run, resolved, arguments, resume = _prepare(job, start, folder, defaults)
+        if not resume and defaults != Defaults():  # The stored run is being replaced.
+            run, resolved, arguments, resume = _prepare(job, start, folder, Defaults())
 
-        model = _model_to_train(start, resolved, job, plan, arguments)
-        warn_if_it_cannot_stop(model, plan)
+        model = _model_to_train(start, resolved, job, run.plan, arguments)
+        plan = with_end_token(run.plan, model) if run.data.defaults.learns_end_token else run.plan
         outcome = model.describe().after_changing(lm=plan.lm == "full", projectors=plan.projectors)
         with _lent_to_trainer(model, outcome, sharded=is_sharded(arguments)):
             make_trainable(model, plan, job.settings, resume)
@@ -123,8 +151,8 @@ def train(job: Job, start: ModelType | type[ModelType]) -> TrainingResult[ModelT
             if plan.lm == "full" and text_model_of(model.lm) is not model.lm and not is_sharded(arguments):
                 arguments.ddp_find_unused_parameters = True  # Its own tower never runs.
             with contextlib.nullcontext() if is_sharded(arguments) else frozen_products(model.lm):
-                trainer = _fit(model, Run(job, plan, data, outcome, identity, rates, selection), arguments, resume)
-    saved_in = output if job.settings.output_dir else None
+                trainer = _fit(model, replace(run, plan=plan, outcome=outcome), arguments, resume)
+    saved_in = folder.path if job.settings.output_dir else None
     return TrainingResult(model, saved_in, trainer.state.global_step, trainer.state.log_history)
 
 
@@ -140,14 +168,14 @@ def _job_for(model: DescribedModel, job: Job) -> Job:
 
 
 @contextlib.contextmanager
-def _output_folder(job: Job) -> Iterator[Path]:
+def _output_folder(job: Job) -> Iterator[RunFolder]:
     if job.settings.output_dir:
         output = Path(job.settings.output_dir).expanduser()
-        with run_folder.claimed(output, overwrite=job.settings.overwrite_output_dir):
-            yield output
+        with claim_run_folder(output, overwrite=job.settings.overwrite_output_dir) as folder:
+            yield folder
     else:
         with tempfile.TemporaryDirectory() as scratch:
-            yield Path(scratch)
+            yield RunFolder(OutputFolder(Path(scratch)), overwrite=False)
 
 
 def _lengthen_short_run(job: Job, plan: Plan, data: RunData, arguments: TrainingArguments, steps: int) -> None:
@@ -232,8 +260,6 @@ def _fit(model: DescribedModel, run: Run, arguments: TrainingArguments, resume: 
     if is_zero3(arguments):
         shard_for_zero3(model, arguments)
     trainer.accelerator.wait_for_everyone()  # Every rank has chosen where to resume before anything is removed.
-    if settings.overwrite_output_dir and arguments.should_save:
-        run_folder.clear(output, keep_checkpoints=resume is not None)
     with trainer.interruption.listening():
         trainer.train(resume_from_checkpoint=str(resume) if resume else None)
         if trainer.interruption.received and (step := trainer.state.global_step) < trainer.state.max_steps:

@@ -24,7 +24,7 @@ from multi_token.loading.resolve import ResolvedModel
 from multi_token.modalities.fingerprint import digest, path_digest
 from multi_token.settings.augmentation import Augmentation
 from multi_token.training.arguments import data_seed
-from multi_token.training.defaults import Survey, first_questions, fitted_to_labels, survey
+from multi_token.training.defaults import Defaults, Survey, first_questions, fitted_to_labels, survey
 from multi_token.training.examples import CheckedRows, StreamedRows
 from multi_token.training.job import Job
 from multi_token.training.plan import Plan
@@ -43,7 +43,7 @@ class RunData:
     evaluation_digest: str
     store: FeatureStore | None
     augmentations: Mapping[str, Augmentation]
-    fits_labels: bool
+    defaults: Defaults
 
 
 @dataclass(frozen=True)
@@ -54,10 +54,10 @@ class Datasets:
     training: list[Conversations]
     evaluation: list[Conversations]
     survey: Survey
-    fits_labels: bool
+    defaults: Defaults
 
 
-def open_datasets(job: Job, resolved: ResolvedModel, *, writers: int = 1, fits_labels: bool = True) -> Datasets:
+def open_datasets(job: Job, resolved: ResolvedModel, defaults: Defaults, *, writers: int = 1) -> Datasets:
     """New modalities are fitted to the training rows."""
     settings, description, processor = job.settings, resolved.description, resolved.processor
     named = {kind_of(Path(rows).name): rows for rows in job.datasets if isinstance(rows, str | Path)}
@@ -84,11 +84,17 @@ def open_datasets(job: Job, resolved: ResolvedModel, *, writers: int = 1, fits_l
         )
     for name in sorted(description.untrained):
         processor.modalities[name].fit(itertools.chain.from_iterable(data.decoded(name) for data in training))
-    found = survey(training) if fits_labels else replace(survey(training), labelled=frozenset())
+    found = survey(training)
+    if settings.target or not defaults.fits_labels:
+        found = replace(found, labelled=frozenset())
+    may_reason = defaults.follows_reasoning and "enable_thinking" not in settings.model_fields_set
+    if found.reasons and may_reason and processor.prompter.renderer.forbids_thinking:
+        logger.info("The answers have reasoning, so the chat template's cue to reason is switched on.")
+        processor = processor.with_thinking()
     processor = fitted_to_labels(processor, description, found).with_questions(found.questions)
     for data in (*training, *evaluation):
         data.processor = processor.with_context(settings.model_max_length).for_disk_cache()
-    return Datasets(replace(resolved, processor=processor), training, evaluation, found, fits_labels)
+    return Datasets(replace(resolved, processor=processor), training, evaluation, found, defaults)
 
 
 def check_datasets(
@@ -145,7 +151,7 @@ def load_run_data(job: Job, datasets: Datasets, plan: Plan, arguments: TrainingA
         digest([report.digests for report in held_out]),
         training[0].store,
         augmentations,
-        datasets.fits_labels,
+        datasets.defaults,
     )
 
 

@@ -3,119 +3,151 @@
 import contextlib
 import logging
 import os
-import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
-from multi_token.checkpoints.manifest import MANIFEST, WEIGHTS_FOLDER
-from multi_token.checkpoints.staging import STAGING, remove_checkpoint
+from multi_token.checkpoints.folder import (
+    CHECKPOINT_NAMES,
+    LOSS_PLOT,
+    TRAINER_STATE,
+    UNFINISHED,
+    UNFINISHED_OVERWRITE,
+    own_files,
+)
+from multi_token.checkpoints.manifest import MANIFEST
 from multi_token.errors import MultiTokenError
-from multi_token.loading.description import ModelDescription
+from multi_token.outputs import Inputs, OutputFolder, claim_folder, refuse_inputs
 from multi_token.settings.text import read_json_object
-from multi_token.settings.training import TrainSettings
-from multi_token.training.identity import FITS_LABELS, Identity
-from multi_token.training.saves import RUN_SETTINGS, discard, find_damage, saved_checkpoints
+from multi_token.training import saves
+from multi_token.training.defaults import Defaults
+from multi_token.training.identity import Identity
+from multi_token.training.migrations import defaults_of, half_moved_files
+from multi_token.training.saves import RUN_SETTINGS, find_damage, saved_checkpoints, step_of
 
 logger = logging.getLogger(__name__)
-_LOCK = ".multi_token.lock"
 
 
 @contextlib.contextmanager
-def claimed(folder: Path, *, overwrite: bool) -> Iterator[None]:
+def claim_run_folder(path: Path, *, overwrite: bool) -> Iterator["RunFolder"]:
     """Locks the folder, and only then looks at what it holds. Of several ranks the first does so."""
-    if folder.exists() and not folder.is_dir():
-        raise MultiTokenError(f"{folder} is a file. Give a folder as --output_dir.")
     if os.environ.get("RANK", "0") != "0":
-        yield
+        yield RunFolder(OutputFolder(path), overwrite=overwrite)
         return
-    existed = folder.exists()
-    was_locked = (folder / _LOCK).exists()
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / _LOCK)
-    try:
-        lock.acquire(timeout=0)
-    except Timeout as error:
-        raise MultiTokenError(
-            f"Another run is writing to {folder}. Stop it, or choose another --output_dir."
-        ) from error
-    try:
-        _check_may_write(folder, overwrite=overwrite, was_ours=was_locked)
-        yield
-    finally:
-        with contextlib.suppress(OSError):
-            (folder / _LOCK).unlink()
-            if not existed:
-                folder.rmdir()  # If nothing was written.
-        lock.release()
+    with claim_folder(path, create=True) as output:
+        folder = RunFolder(output, overwrite=overwrite)
+        folder.check_may_write()
+        yield folder
 
 
-def _check_may_write(folder: Path, *, overwrite: bool, was_ours: bool) -> None:
-    if (folder / MANIFEST).exists() and not overwrite:
-        raise MultiTokenError(
-            f"{folder} already holds a finished model. Choose another --output_dir, or pass --overwrite_output_dir."
-        )
-    ours = was_ours or saved_checkpoints(folder) or (folder / MANIFEST).exists()
-    clashing = ("README.md", "config.json", "tokenizer.json", "adapter_config.json", WEIGHTS_FOLDER, "checkpoint-*")
-    if not ours and (taken := [path.name for name in clashing for path in folder.glob(name)]):
-        raise MultiTokenError(
-            f"{folder} holds {taken[0]}, which is not from a run of ours. Choose another --output_dir."
-        )
+class RunFolder:
+    """An earlier model stays until the new one is whole, and an earlier run's saves until the new run has one."""
 
+    def __init__(self, output: OutputFolder, *, overwrite: bool) -> None:
+        self.output, self.path, self.overwrite = output, output.path, overwrite
+        self._superseded: list[Path] = []
 
-def check_start_is_elsewhere(folder: Path, settings: TrainSettings, description: ModelDescription) -> None:
-    needed = (settings.model_lora_path, settings.pretrained_projectors_path, description.weights_source[0])
-    for start in filter(None, needed):
-        if Path(start).exists() and Path(start).resolve().is_relative_to(folder.resolve()):
+    @property
+    def has_model(self) -> bool:
+        return (self.path / MANIFEST).exists()
+
+    def check_may_write(self) -> None:
+        # A run that was killed just as it finished may finish again.
+        was_finishing = (self.path / UNFINISHED).exists() and not (self.path / UNFINISHED_OVERWRITE).exists()
+        if not was_finishing:
+            self._keep_finished_model()
+        self.output.refuse_foreign([*CHECKPOINT_NAMES, LOSS_PLOT, TRAINER_STATE], self._model_files())
+        numbered = [path for path in self.path.glob("checkpoint-*") if saves.is_numbered(path)]
+        self.output.refuse_foreign([path.name for path in numbered], [one.name for one in saved_checkpoints(self.path)])
+
+    def _model_files(self) -> list[str]:
+        return own_files(self.path) or half_moved_files(self.path)
+
+    def _keep_finished_model(self) -> None:
+        if self.has_model and not self.overwrite:
             raise MultiTokenError(
-                f"The run starts from {start}, so it cannot write there. Choose another --output_dir."
+                f"{self.path} already holds a finished model. "
+                "Choose another --output_dir, or pass --overwrite_output_dir."
             )
 
+    def spare(self, inputs: Inputs) -> None:
+        replaced = [self.path / name for name in self._model_files()] + saved_checkpoints(self.path)
+        refuse_inputs(replaced, inputs)
 
-def clear(folder: Path, *, keep_checkpoints: bool) -> None:
-    """Removes an earlier run, and nothing else that the folder holds."""
-    for checkpoint in [] if keep_checkpoints else saved_checkpoints(folder):
-        discard(checkpoint)
-    remove_checkpoint(folder)
-    shutil.rmtree(folder / STAGING, ignore_errors=True)
+    def _unfinished_saves(self) -> list[Path]:
+        is_marked = any((self.path / mark).exists() for mark in (UNFINISHED, UNFINISHED_OVERWRITE))
+        return saved_checkpoints(self.path) if is_marked or not self.has_model else []
 
+    def stored_defaults(self, asked: object) -> Defaults:
+        """Those of the run that would be resumed, or else today's."""
+        unfinished = [] if str(asked).lower() == "false" else self._unfinished_saves()
+        for save in [Path(str(asked)), *reversed(unfinished)]:
+            with contextlib.suppress(MultiTokenError, OSError):
+                return defaults_of(read_json_object(save / RUN_SETTINGS))
+        return Defaults()
 
-def fits_labels(folder: Path, asked: str | None) -> bool:
-    """Whether the run that would be resumed, if there is one, let its rows choose the defaults."""
-    unfinished = [] if (folder / MANIFEST).exists() or str(asked).lower() == "false" else saved_checkpoints(folder)
-    for save in [Path(str(asked)), *reversed(unfinished)]:
-        with contextlib.suppress(MultiTokenError, OSError):
-            return bool(read_json_object(save / RUN_SETTINGS).get(FITS_LABELS))
-    return True
+    def resume_point(self, identity: Identity, asked: object) -> Path | None:
+        """The save to go on from. Refuses if the run would have to remove what is not ours."""
+        resume = self._find_resume_point(identity, asked)
+        if resume is None:
+            self._keep_finished_model()
+        reached = read_json_object(resume / TRAINER_STATE)["global_step"] if resume else -1
+        self._superseded = [save for save in saved_checkpoints(self.path) if step_of(save) > int(str(reached))]
+        for save in self._superseded:
+            self.output.refuse_foreign([save.name], saves.own_names(save))
+        return resume
 
-
-def resume_point(folder: Path, identity: Identity, *, asked: str | None, overwrite: bool) -> Path | None:
-    """Even with `overwrite` an unfinished run of the same settings goes on, so that the same command loses nothing."""
-    choice = str(asked).lower()
-    if choice not in ("none", "true", "false"):
-        _check_same_run(Path(str(asked)), identity, insisting=True)
-        return Path(str(asked))
-    if not (saved := saved_checkpoints(folder)) or (folder / MANIFEST).exists():
-        return None
-    if choice == "false":
-        if not overwrite:
-            raise MultiTokenError(f"{folder} holds an unfinished run. To start it afresh, add --overwrite_output_dir.")
-        return None
-    while saved and (damage := find_damage(saved[-1])):
-        damaged = saved.pop()
-        logger.warning(
-            "%s is damaged: %s. Going back to %s.", damaged, damage, saved[-1].name if saved else "the start"
-        )
-    if not saved:
-        return None
-    try:
-        _check_same_run(saved[-1], identity, insisting=False)
-    except MultiTokenError:
-        if overwrite:
+    def _find_resume_point(self, identity: Identity, asked: object) -> Path | None:
+        """Even with `overwrite` an unfinished run of the same settings goes on, so that no work is lost."""
+        choice = str(asked).lower()
+        if choice not in ("none", "true", "false"):
+            _check_same_run(Path(str(asked)), identity, insisting=True)
+            return Path(str(asked))
+        if not (saved := self._unfinished_saves()):
             return None
-        raise
-    return saved[-1]
+        if choice == "false":
+            if not self.overwrite:
+                raise MultiTokenError(
+                    f"{self.path} holds an unfinished run. To start it afresh, add --overwrite_output_dir."
+                )
+            return None
+        while saved and (damage := find_damage(saved[-1])):
+            damaged = saved.pop()
+            logger.warning(
+                "%s is damaged: %s. Going back to %s.", damaged, damage, saved[-1].name if saved else "the start"
+            )
+        if not saved:
+            return None
+        try:
+            _check_same_run(saved[-1], identity, insisting=False)
+        except MultiTokenError:
+            if self.overwrite:
+                return None
+            raise
+        return saved[-1]
+
+    def publish_save(self, staging: Path, step: int, *, most: int | None, best: int | None) -> None:
+        """`staging` holds the folder of this step's save. All but the `most` latest saves and the best then go."""
+        saves.record_state_files(staging / f"checkpoint-{step}")
+        earlier = [save for save in saved_checkpoints(self.path) if save not in self._superseded]
+        spare = earlier[: max(0, len(earlier) + 1 - most)] if most else []
+        self._publish(staging, [], [save for save in spare if step_of(save) != best])
+
+    def publish_model(self, staging: Path) -> None:
+        self._publish(staging, self._model_files(), [])
+        for mark in (UNFINISHED, UNFINISHED_OVERWRITE):
+            (self.path / mark).unlink(missing_ok=True)
+
+    def _publish(self, staging: Path, files: list[str], spare_saves: list[Path]) -> None:
+        (self.path / (UNFINISHED_OVERWRITE if self.overwrite and self.has_model else UNFINISHED)).touch()
+        self.output.publish(staging, replacing=[*files, *self._wholly_ours([*self._superseded, *spare_saves])])
+        self._superseded = []
+
+    def _wholly_ours(self, checkpoints: Iterable[Path]) -> Iterator[str]:
+        """A save in which the user has put a file is kept."""
+        for save in checkpoints:
+            with contextlib.suppress(MultiTokenError):
+                self.output.refuse_foreign([save.name], saves.own_names(save))
+                yield save.name
 
 
 def _check_same_run(checkpoint: Path, identity: Identity, *, insisting: bool) -> None:
@@ -125,7 +157,7 @@ def _check_same_run(checkpoint: Path, identity: Identity, *, insisting: bool) ->
         )
     if insisting and (damage := find_damage(checkpoint)):
         raise MultiTokenError(f"{checkpoint} is damaged: {damage}. Resume from an earlier one.")
-    if change := identity.difference(read_json_object(checkpoint / RUN_SETTINGS), insisting=insisting):
+    if change := identity.difference(checkpoint, insisting=insisting):
         raise MultiTokenError(
             f"{checkpoint} cannot be resumed, because {change}. Restore it, "
             "or start afresh with another --output_dir or with --overwrite_output_dir."

@@ -1,12 +1,10 @@
 """A run's mid-run saves: which there are, and whether one is whole."""
 
 import json
-import shutil
 import zipfile
 from pathlib import Path
 
 from multi_token.checkpoints.manifest import CARD, MANIFEST, read_manifest, verify_files
-from multi_token.checkpoints.staging import publish
 from multi_token.errors import MultiTokenError, summary
 from multi_token.media.digests import file_hash
 from multi_token.settings.text import read_json_object
@@ -14,42 +12,34 @@ from multi_token.settings.text import read_json_object
 RUN_SETTINGS = "run_settings.json"
 STATE_FILES = "state_files.json"  # The SHA-256 of each file that the manifest does not list.
 REFERENCE = "reference_margins.json"  # For DPO.
-_DISCARDED = ".discarded"
 
 
 def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("checkpoint-"))
 
 
+def is_numbered(path: Path) -> bool:
+    return path.name.removeprefix("checkpoint-").isdecimal()
+
+
 def saved_checkpoints(folder: Path) -> list[Path]:
     """Oldest first."""
-    found = [path for path in folder.glob("checkpoint-*") if path.name.removeprefix("checkpoint-").isdecimal()]
+    found = [path for path in folder.glob("checkpoint-*") if is_numbered(path)]
     return sorted(
         (path for path in found if (path / RUN_SETTINGS).exists() or (path / STATE_FILES).exists()), key=step_of
     )
 
 
-def discard(checkpoint: Path) -> None:
-    """Renames first, so that a kill leaves no half-deleted checkpoint."""
-    doomed = checkpoint.with_name(_DISCARDED)
-    shutil.rmtree(doomed, ignore_errors=True)
-    shutil.rmtree(checkpoint.rename(doomed), ignore_errors=True)
+def own_names(checkpoint: Path) -> list[str]:
+    """What we wrote of a save, as paths from the run's folder. If its lists of files are lost, that is all of it."""
+    try:
+        names = [*read_manifest(checkpoint / MANIFEST).files, *read_json_object(checkpoint / STATE_FILES), STATE_FILES]
+    except (MultiTokenError, OSError):
+        return [checkpoint.name]
+    return [f"{checkpoint.name}/{name}" for name in names]
 
 
-def keep(staging: Path, step: int, *, most: int | None, best: int | None) -> None:
-    """Makes a staging folder the save of this step, and removes all but the `most` latest saves and the best."""
-    destination = staging.with_name(f"checkpoint-{step}")
-    _record_state_files(staging)
-    if destination.exists():
-        discard(destination)
-    publish(staging, destination)
-    so_far = [save for save in saved_checkpoints(destination.parent) if step_of(save) <= step]
-    for old in so_far[:-most] if most else ():
-        if step_of(old) not in (best, step):
-            discard(old)
-
-
-def _record_state_files(checkpoint: Path) -> None:
+def record_state_files(checkpoint: Path) -> None:
     listed = {CARD, *read_manifest(checkpoint / MANIFEST).files}
     names = sorted(path.relative_to(checkpoint).as_posix() for path in checkpoint.rglob("*") if path.is_file())
     hashes = {name: file_hash(checkpoint / name) for name in names if name not in listed}

@@ -12,9 +12,9 @@ from transformers.trainer_callback import ExportableState
 
 from multi_token import compat
 from multi_token.checkpoints.card import render_card
+from multi_token.checkpoints.folder import LOSS_PLOT
 from multi_token.checkpoints.manifest import ADAPTER, MANIFEST, PROJECTORS, WEIGHTS_FOLDER, read_manifest, verify_files
 from multi_token.checkpoints.read import read_tuned_encoders
-from multi_token.checkpoints.staging import publish, staging_folder
 from multi_token.checkpoints.write import copy_checkpoint, write_checkpoint
 from multi_token.errors import MultiTokenError
 from multi_token.loading.adapter import is_adapter_weight
@@ -22,7 +22,7 @@ from multi_token.loading.builder import load_projector
 from multi_token.model import MultimodalLM
 from multi_token.training import saves
 from multi_token.training.decisions import Run
-from multi_token.training.loss_plot import LOSS_PLOT, plot_losses
+from multi_token.training.loss_plot import plot_losses
 from multi_token.training.objectives import Preference, choose_objective
 from multi_token.training.selection import Entry
 from multi_token.training.sharding import gather_weights, is_sharded
@@ -106,7 +106,7 @@ class SavingTrainer(compat.TrainerHooks, Trainer):
         best = self.state.best_model_checkpoint if self.run.selection.keeps_best else None
         step = self.state.best_global_step if best else self.state.global_step
         card = self._card(step, picture=LOSS_PLOT)
-        with staging_folder(self.output, owner=self.args.should_save) as staging:
+        with self.run.folder.output.staging(owner=self.args.should_save) as staging:
             if self.args.should_save:
                 plot_losses(self.state.log_history, staging, kept_step=step if best else None)
             if not best:
@@ -118,11 +118,14 @@ class SavingTrainer(compat.TrainerHooks, Trainer):
                 copy_checkpoint(Path(best), staging, card=card)
             if self.args.should_save:
                 self.state.save_to_json(str(staging / "trainer_state.json"))
-                publish(staging, self.output)
+                self.run.folder.publish_model(staging)
 
     def save_checkpoint(self) -> None:
         step = self.state.global_step
-        with staging_folder(self.output, owner=self.args.should_save) as staging:
+        with self.run.folder.output.staging(owner=self.args.should_save) as parent:
+            staging = parent / f"checkpoint-{step}"
+            if self.args.should_save:
+                staging.mkdir()
             self._write_model(staging, self._card(step))  # First, so that its manifest lists no optimizer state.
             self.save_optimizer(staging)
             self.save_scaler_and_random_state(staging)
@@ -135,7 +138,7 @@ class SavingTrainer(compat.TrainerHooks, Trainer):
                 (staging / saves.RUN_SETTINGS).write_text(self.run.identity.to_json())
                 if isinstance(self.objective, Preference):
                     (staging / saves.REFERENCE).write_text(json.dumps(self.objective.reference))
-                saves.keep(staging, step, most=self.kept_saves, best=self.state.best_global_step)
+                self.run.folder.publish_save(parent, step, most=self.kept_saves, best=self.state.best_global_step)
         self.accelerator.wait_for_everyone()
 
     def resume_weights(self, folder: Path) -> None:
@@ -149,7 +152,7 @@ class SavingTrainer(compat.TrainerHooks, Trainer):
         projectors = load_file(folder / PROJECTORS)
         for name in self.run.plan.projectors:
             load_projector(self.multimodal.named_projectors()[name], name, projectors)
-        if self.run.plan.lm == "lora":
+        if self.run.plan.lm == "lora" or self.run.plan.end_token:
             set_peft_model_state_dict(
                 self.multimodal.lm, load_file(folder / ADAPTER), self.multimodal.lm.active_adapter
             )

@@ -11,11 +11,13 @@ from transformers import TrainerCallback, TrainingArguments
 
 from multi_token.data.dataset import Example
 from multi_token.inputs.packing import Packer
+from multi_token.loading.adapter import is_token_row
 from multi_token.model import MultimodalLM
 from multi_token.training.arguments import data_seed, rows_a_step
 from multi_token.training.decisions import Run
 from multi_token.training.examples import CheckedRows, EpochSampler
 from multi_token.training.objectives import Preference, TrainingBatch
+from multi_token.training.rates import NEW_PROJECTOR_RATE
 from multi_token.training.saving_trainer import SavingTrainer
 from multi_token.training.sharding import enable_fsdp_on_cpu
 from multi_token.training.signals import SaveOnSignal
@@ -78,11 +80,14 @@ class MultimodalTrainer(SavingTrainer):
         if self.optimizer is None:
             optimizer = super().create_optimizer(*([model] if model is not None else []))
             rates, encoders = self.run.rates, self.multimodal.processor.encoders
+            # An end of turn that must learn starts from nothing, as a new projector does.
+            rows = [weight for name, weight in self.multimodal.named_parameters() if is_token_row(name)]
             apart = [
-                (self.multimodal.projectors, rates.projector),
-                *((encoders[name], rate) for name, rate in rates.encoders.items()),
+                ([*self.multimodal.projectors.parameters()], rates.projector),
+                *(([*encoders[name].parameters()], rate) for name, rate in rates.encoders.items()),
+                (rows if self.run.plan.end_token else [], max(rates.projector, NEW_PROJECTOR_RATE)),
             ]
-            owner = {id(weight): index for index, (module, _) in enumerate(apart) for weight in module.parameters()}
+            owner = {id(weight): index for index, (weights, _) in enumerate(apart) for weight in weights}
             groups, optimizer.param_groups = optimizer.param_groups, []
             for index in (None, *range(len(apart))):
                 for group in groups:

@@ -1,11 +1,14 @@
 """Imports transformers' own vision and audio models, as encoder, projector and LM."""
 
+import math
+
 from transformers import AutoProcessor, AutoTokenizer, PreTrainedConfig
 
 from multi_token.errors import MultiTokenError
 from multi_token.loading.description import Base, ModelDescription
 from multi_token.loading.finished_models import PROJECTOR_LAYERS, beyond_splicing
 from multi_token.modalities import pretrained
+from multi_token.modalities.image import load_image_processor
 from multi_token.settings.modalities import ModalitySpec
 from multi_token.settings.text import read_json_object
 
@@ -18,7 +21,7 @@ def import_finished_model(name: str, revision: str | None, config: PreTrainedCon
         )
     tokenizer = pretrained.load_part(AutoTokenizer, name, revision, what="a tokenizer")
     if config.model_type in PROJECTOR_LAYERS:
-        own = _llava_settings(config) if config.model_type == "llava" else _smol_settings(config)
+        own = _llava_settings(config) if config.model_type == "llava" else _smol_settings(name, revision, config)
         own = {"builder": "image", "name": "image", "template_part": "image", **own}
     else:
         own = _spliced_settings(name, revision)
@@ -51,8 +54,11 @@ def _spliced_settings(name: str, revision: str | None) -> dict[str, object]:
     }
 
 
-def _smol_settings(config: PreTrainedConfig) -> dict[str, object]:
+def _smol_settings(name: str, revision: str | None, config: PreTrainedConfig) -> dict[str, object]:
+    processor = load_image_processor(name, revision)
+    tiles_a_side = math.ceil(processor.size["longest_edge"] / processor.max_image_size["longest_edge"])
     return {
+        "max_tiles": tiles_a_side**2 if processor.do_image_splitting else 1,
         "projector": "pixel_shuffle",
         "factor": config.scale_factor,
         "projector_layers": 1,

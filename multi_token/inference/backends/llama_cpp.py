@@ -92,14 +92,14 @@ class LlamaCppEngine(Engine):
         if len(self.running) >= self.max_running or _most_tokens(completion) > self._room():
             return False
         prefilling = [slot.prompt_keys for other, slot in self.running.items() if not other.tokens]
-        return not (self.max_idle and prefilling and completion.prompt.content_keys() in prefilling)
+        return not (self.max_idle and prefilling and completion.prefix_keys() in prefilling)
 
     def _start(self, completion: Completion) -> None:
         try:
             (spans,) = self.model.project([completion.prompt.spans])
         except Exception as error:
             return completion.abort(error)
-        keys = completion.prompt.content_keys()
+        keys = completion.prefix_keys()
         # Only finite logits show that a prefix holds no NaN. The last position is never shared: its logits are wanted.
         proven = [*self.idle, *(slot for other, slot in self.running.items() if other.tokens)]
         source = max(proven, key=lambda slot: common_length(slot.cached, keys[:-1]))

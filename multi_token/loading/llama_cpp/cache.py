@@ -1,6 +1,8 @@
 """Makes a model's GGUF file once, and at every start checks llama.cpp against the logits that torch gave."""
 
+import contextlib
 import logging
+import os
 from pathlib import Path
 
 import torch
@@ -11,17 +13,18 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from multi_token.errors import BackendError, MultiTokenError, require_package
 from multi_token.inputs.feature_cache import cache_folder
-from multi_token.loading.checksums import checksum
 from multi_token.loading.description import ModelDescription
 from multi_token.loading.llama_cpp import conversion
 from multi_token.loading.llama_cpp.library import Context, Input
 from multi_token.loading.llama_cpp.model import GgufLM
 from multi_token.loading.precision import Precision
 from multi_token.modalities.fingerprint import digest, path_digest
+from multi_token.outputs import writing_to
 
 logger = logging.getLogger(__name__)
 TOLERANCES = {32: 0.02, 16: 0.02, 8: 0.15, 4: 0.7}  # Of the logits' spread. Keys and values have 16 bits in each.
 _PROBE_TOKENS, _SHARED = 12, 7
+_LIMIT, _DEFAULT_GB = "MULTI_TOKEN_GGUF_CACHE_GB", 20
 
 
 def require_llama_cpp(config: PreTrainedConfig) -> None:
@@ -37,24 +40,43 @@ def run_in_llama_cpp(lm: PreTrainedModel, description: ModelDescription, precisi
     with FileLock(file.with_suffix(".lock")):
         if not (file.exists() and file.with_suffix(".logits").exists()):
             logger.info("Writing %s. This is done once.", file)
-            _convert(conversion.without_wrapper(lm), file, precision.bits)
-    try:
-        converted = GgufLM(file, lm.config, offloaded=precision.offloaded)
-        _check(converted, load_file(file.with_suffix(".logits"))["logits"], TOLERANCES[precision.bits])
-    except BackendError as error:
-        raise BackendError(f"{error} Delete {file} to have it made again, or use --backend torch.") from error
+            _evict(file, needed=lm.num_parameters() * precision.bits // 8)
+            with writing_to(file):
+                _convert(conversion.without_wrapper(lm), file, precision.bits)
+        with contextlib.suppress(OSError):
+            file.touch()
+        _evict(file, needed=file.stat().st_size)
+        try:
+            converted = GgufLM(file, lm.config, offloaded=precision.offloaded)
+            _check(converted, load_file(file.with_suffix(".logits"))["logits"], TOLERANCES[precision.bits])
+        except BackendError as error:
+            raise BackendError(f"{error} Delete {file} to have it made again, or use --backend torch.") from error
     return converted
+
+
+def _evict(kept: Path, *, needed: int) -> None:
+    """Removes the files that were used longest ago, until `needed` bytes fit. A model that is running stays mapped."""
+    try:
+        room = float(os.environ.get(_LIMIT) or _DEFAULT_GB) * 1e9 - needed
+    except ValueError as error:
+        raise MultiTokenError(f"{_LIMIT} must be a number of gigabytes.") from error
+    others = []
+    for file in (*kept.parent.glob("*.gguf"), *kept.parent.glob("*.partial")):
+        with contextlib.suppress(OSError):  # Another process may have removed it.
+            others += [(file.stat().st_mtime, file.stat().st_size, file)] if file != kept else []
+    for _, size, file in sorted(others, reverse=True):
+        room -= size
+        if room < 0:
+            with contextlib.suppress(OSError), FileLock(file.with_suffix(".lock"), timeout=0):
+                file.unlink()
+                file.with_suffix(".logits").unlink()
 
 
 def _key(config: PreTrainedConfig, description: ModelDescription) -> str:
     name, revision = description.weights_source
     base = path_digest(Path(name)) if Path(name).is_dir() else (name, revision, config.to_json_string())
     code = [path_digest(Path(__file__).with_name(file)) for file in ("conversion.py", "tensors.py", "cache.py")]
-    if not (adapter := description.adapter):
-        return digest((base, description.base.config, code))
-    scaling = adapter.config.lora_alpha, adapter.config.use_rslora, adapter.config.alpha_pattern
-    weights = sorted((key, checksum([weight])) for key, weight in adapter.weights.items())
-    return digest((base, description.base.config, code, scaling, weights))
+    return digest((base, description.base.config, code, description.adapter and description.adapter.digest()))
 
 
 def _probe(config: PreTrainedConfig) -> Tensor:

@@ -1,6 +1,7 @@
-"""Checks a run that release 0.1 left unfinished. That release knew files by their paths and times."""
+"""What it takes to resume a run that an earlier release left unfinished."""
 
 import copy
+import filecmp
 import hashlib
 import inspect
 import logging
@@ -10,20 +11,85 @@ from pathlib import Path
 
 from pydantic import JsonValue, TypeAdapter
 
+from multi_token.checkpoints.folder import LOSS_PLOT, TRAINER_STATE
+from multi_token.checkpoints.manifest import CARD, ENCODERS, MANIFEST, WEIGHTS_FOLDER, read_manifest
 from multi_token.inputs.prompt import Prompt, Span
+from multi_token.loading.description import ModelDescription
 from multi_token.loading.resolve import ResolvedModel
 from multi_token.modalities.base import Modality
 from multi_token.modalities.fingerprint import digest
 from multi_token.modalities.projectors import ProjectorSettings
+from multi_token.settings.modalities import ModalitySpec
+from multi_token.settings.text import read_json_object
+from multi_token.training.defaults import Defaults
 from multi_token.training.examples import CheckedRows
 from multi_token.training.run_data import RunData
+from multi_token.training.saves import saved_checkpoints
 
 logger = logging.getLogger(__name__)
 Values = dict[str, JsonValue]
 _MODEL = TypeAdapter(tuple[str, str | None, list[Values], JsonValue])
 
 
-def difference(saved: Mapping[str, object], resolved: ResolvedModel, data: RunData, *, insisting: bool) -> str | None:
+def defaults_of(saved: Mapping[str, object]) -> Defaults:
+    """A default that a run's settings do not name is newer than the run, which goes on without it."""
+    older = Defaults(
+        fits_labels=bool(saved.get("fits_labels")),
+        learns_end_token=False,
+        follows_reasoning=False,
+        published_tiles=False,
+        dpo_sft_weight=0.0,
+    )
+    return replace(older, **stored) if isinstance(stored := saved.get("defaults"), dict) else older
+
+
+def half_moved_files(folder: Path) -> list[str]:
+    """Up to release 0.2, a kill could leave a run's finished model without its manifest. Its files equal a save's."""
+    copies = [
+        file.name
+        for file in folder.iterdir()
+        if file.is_file()
+        and any(
+            (save / file.name).is_file() and filecmp.cmp(file, save / file.name, shallow=False)
+            for save in saved_checkpoints(folder)
+        )
+    ]
+    return [*copies, CARD, LOSS_PLOT, TRAINER_STATE, WEIGHTS_FOLDER] if copies else []
+
+
+def with_one_tile(description: ModelDescription) -> ModelDescription:
+    """Up to release 0.2 a published model saw a picture as one tile."""
+    specs = [
+        ModalitySpec.parse(
+            {key: value for key, value in spec.model_dump(exclude_unset=True).items() if key != "max_tiles"}
+        )
+        if description.is_import and spec.name in description.base_projectors
+        else spec
+        for spec in description.modalities
+    ]
+    return replace(description, modalities=tuple(specs))
+
+
+def has_same_modalities(checkpoint: Path, resolved: ResolvedModel) -> bool:
+    """For a run of release 0.2 with a plugin, whose digest came from walking its code. Compares their settings."""
+    stored = read_manifest(checkpoint / MANIFEST).modalities
+    modalities = resolved.processor.modalities.values()
+    checksums = read_json_object(checkpoint / ENCODERS)
+    return len(stored) == len(modalities) and all(
+        all(
+            modality.settings.model_dump(mode="json").get(key) == value
+            for key, value in spec.given().items()
+            if key != "encoder"
+        )
+        and checksums.get(spec.name) in (None, resolved.processor.encoders[modality.settings.name].checksum)
+        for spec, modality in zip(stored, modalities, strict=True)
+    )
+
+
+def difference_from_0_1(
+    saved: Mapping[str, object], resolved: ResolvedModel, data: RunData, *, insisting: bool
+) -> str | None:
+    """Release 0.1 knew files by their paths and times."""
     base, revision, settings, template = _MODEL.validate_python(saved["model"])
     modalities = list(resolved.processor.modalities.values())
     present = resolved.description.base
