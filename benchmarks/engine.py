@@ -11,7 +11,7 @@ from random_models import SMALL, write_lm
 
 import multi_token
 from multi_token.inference.completion import Completion
-from multi_token.inference.responder import Responder
+from multi_token.inference.frontend import Responder
 from multi_token.inputs.messages import parse_conversation
 from multi_token.settings.sampling import SamplingOptions
 from multi_token.settings.serving import EngineSettings

@@ -19,9 +19,9 @@ import psutil
 from common import peak_mb
 
 import multi_token
-from multi_token.checkpoints.formats.chat_templates import for_llama_cpp
-from multi_token.checkpoints.formats.gguf_tokenizer import add_tokenizer
-from multi_token.loading.llama_cpp.conversion import without_wrapper, write_lm
+from multi_token.exporting.chat_templates import for_llama_cpp
+from multi_token.llama_cpp.conversion import without_wrapper, write_lm
+from multi_token.llama_cpp.tokenizer import add_tokenizer
 
 HERE = Path(__file__).parents[1]
 

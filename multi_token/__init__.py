@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from multi_token.api.publishing import export, upload
     from multi_token.api.serving import serve
     from multi_token.api.training import check_data, train
-    from multi_token.checkpoints.zoo import zoo
+    from multi_token.checkpoints.hub import zoo
     from multi_token.modalities.base import Modality
     from multi_token.modalities.registry import register_modality
 
@@ -40,7 +40,7 @@ _HOMES = {
     "api.publishing": ["export", "upload"],
     "api.serving": ["serve"],
     "api.training": ["check_data", "train"],
-    "checkpoints.zoo": ["zoo"],
+    "checkpoints.hub": ["zoo"],
     "modalities.base": ["Modality"],
     "modalities.registry": ["register_modality"],
 }

@@ -11,10 +11,9 @@ from transformers.utils import ModelOutput
 
 from multi_token import compat
 from multi_token.errors import MultiTokenError
-from multi_token.inputs.encoding import encode_media, features_by_key
-from multi_token.inputs.processor import Processor
+from multi_token.inputs.processor import Processor, encode_media, features_by_key
 from multi_token.inputs.prompt import IGNORE, Span
-from multi_token.modalities.projectors import Projector
+from multi_token.projectors import Projector
 
 Spans = Sequence[Sequence[Span]]  # For each row of a batch.
 

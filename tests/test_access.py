@@ -7,8 +7,8 @@ from serving_tools import mock_server
 
 from multi_token.errors import AccessError, InputError, TooLargeError
 from multi_token.media import limits
-from multi_token.media.fetch import is_public
 from multi_token.media.source import Access
+from multi_token.media.urls import is_public
 
 
 def test_the_address_rule():

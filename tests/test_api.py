@@ -28,8 +28,8 @@ from test_training import SGD, count_steps, weights
 import multi_token
 from multi_token import MultiTokenError
 from multi_token.cli.main import main
-from multi_token.inference.responder import responder_of
-from multi_token.inference.runner import Runner
+from multi_token.inference.frontend import responder_of
+from multi_token.inference.model_runner import Runner
 
 ROWS = [
     tiny.row("<image> What is this?", colour, images=[Image.new("RGB", (40, 30), colour)]) for colour in ("red", "blue")

@@ -15,13 +15,13 @@ from safetensors.torch import load_file, save_file
 from serving_tools import mock_server
 
 import multi_token
+from multi_token.checkpoints.hub import read_zoo
 from multi_token.checkpoints.manifest import read_manifest, verify_files
-from multi_token.checkpoints.zoo import read_zoo
 from multi_token.cli.main import main
+from multi_token.digests import file_hash
 from multi_token.errors import MultiTokenError
-from multi_token.inference.responder import responder_of
-from multi_token.loading import devices, language_model
-from multi_token.media.digests import file_hash
+from multi_token.inference.frontend import responder_of
+from multi_token.loading import hardware, language_model
 
 PHOTO = tiny.row("<image> What is this?", images=[tiny.png("blue")])
 
@@ -120,7 +120,7 @@ def test_a_base_with_a_missing_tokenizer_or_weight_is_refused(tmp_path, senses):
 
 
 def test_a_model_too_large_is_refused_with_the_options(trained, monkeypatch):
-    monkeypatch.setattr(devices, "free_memory", lambda _: 100_000)
+    monkeypatch.setattr(hardware, "free_memory", lambda _: 100_000)
     with pytest.raises(MultiTokenError, match="needs about .* GB.*--load_bits.*16 bits.*4 bits"):
         multi_token.load(trained, device="cpu")
     assert multi_token.load(trained, load_bits=16, device="cpu").chat("What is this?") == "this <sensor>"

@@ -9,8 +9,7 @@ import yaml
 from tiny import train
 
 import multi_token
-from multi_token.cli.commands import COMMANDS
-from multi_token.cli.main import main
+from multi_token.cli.main import COMMANDS, main
 from multi_token.settings.recipes import read_recipe, shipped
 
 

@@ -13,9 +13,9 @@ from families import make_family
 from test_training import SGD, weights
 
 import multi_token
-from multi_token.inference.responder import responder_of
-from multi_token.loading import memory
-from multi_token.modalities.projectors import Projector
+from multi_token.inference.frontend import responder_of
+from multi_token.loading import hardware
+from multi_token.projectors import Projector
 
 SIMULATING = "MULTI_TOKEN_SIMULATE_DEVICE" in os.environ
 if SIMULATING:
@@ -149,7 +149,7 @@ def test_a_model_spans_two_cards(trained, data, device, monkeypatch, caplog):
     first, second = (torch.device(device, index) for index in (0, 1))
     places = {"model.embed_tokens": first, "model.rotary_emb": first, "model.layers.0": first}
     places |= {"model.layers.1": second, "model.norm": second, "lm_head": second}
-    monkeypatch.setattr(memory, "place_model", lambda *_: {"device_map": places})
+    monkeypatch.setattr(hardware, "place_model", lambda *_: {"device_map": places})
     model = multi_token.load(trained, device=device, load_bits=32)
     assert [answer.text for answer in model.predict(QUESTIONS)] == ANSWERS
     assert "Falling back" not in caplog.text

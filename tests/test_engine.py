@@ -9,15 +9,13 @@ from torch.utils._pytree import tree_leaves
 
 from multi_token import compat
 from multi_token.errors import InputError
-from multi_token.inference import graphs, startup
+from multi_token.inference import model_runner, startup
 from multi_token.inference.backends.plain import complete
-from multi_token.inference.blocks import BLOCK_SIZE, BlockManager
-from multi_token.inference.completion import Completion
-from multi_token.inference.drafts import Drafter
-from multi_token.inference.media_cache import MediaCache
-from multi_token.inference.responder import Responder, responder_of
+from multi_token.inference.block_manager import BLOCK_SIZE, BlockManager
+from multi_token.inference.completion import Completion, TextStream
+from multi_token.inference.frontend import MediaCache, Responder, responder_of
 from multi_token.inference.sampler import Sampler
-from multi_token.inference.text_stream import TextStream
+from multi_token.inference.scheduler import Drafter
 from multi_token.inputs.messages import parse_conversation
 from multi_token.settings.sampling import SamplingOptions
 from multi_token.settings.serving import EngineSettings
@@ -262,7 +260,7 @@ def test_a_decoding_step_can_be_recorded_and_replayed(lm, senses, monkeypatch, f
     requests = [random_request(random.Random(seed)) for seed in range(5)]
     plain, replayed = ([completion(model, one, max_new_tokens=30, **NEVER_STOP) for one in requests] for _ in range(2))
     finish(create_engine(model), plain)
-    monkeypatch.setattr(graphs, "recorder_for", lambda _: lambda step: recorded.append(step) or traced(step))
+    monkeypatch.setattr(model_runner, "recorder_for", lambda _: lambda step: recorded.append(step) or traced(step))
     engine = create_engine(model)
     steps, _ = finish(engine, replayed)
     assert [one.tokens for one in replayed] == [one.tokens for one in plain]
@@ -276,7 +274,7 @@ def test_graphs_that_go_wrong_are_left_out(model, monkeypatch, caplog, fault):
         logits = step() if fault == "stale replay" else 1 / 0
         return lambda: logits
 
-    monkeypatch.setattr(graphs, "recorder_for", lambda _: record)
+    monkeypatch.setattr(model_runner, "recorder_for", lambda _: record)
     engine = create_engine(model)
     assert (engine.name, engine.runner.graphs) == ("batching", None)
     assert "without CUDA graphs" in caplog.text

@@ -15,10 +15,11 @@ from test_importers import SMOLVLM
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import multi_token
-from multi_token.checkpoints.formats import gguf_mmproj, gguf_tokenizer, stock_model
 from multi_token.cli.main import main
 from multi_token.errors import MultiTokenError
+from multi_token.exporting import to_transformers
 from multi_token.exporting.trials import text_trial
+from multi_token.llama_cpp import mmproj, tokenizer
 
 STOCK_PROGRAM = """
 import json, sys
@@ -267,9 +268,9 @@ def test_each_kind_of_tokenizer_gives_our_ids_in_llama_cpp(llama_server, encoder
 
 
 def test_a_planted_fault_fails_the_check_in_transformers_and_leaves_nothing(lm, encoder, tmp_path, monkeypatch):
-    specs, real = [{"builder": "image", "encoder": encoder("clip")}], stock_model._mlp_weights
+    specs, real = [{"builder": "image", "encoder": encoder("clip")}], to_transformers._mlp_weights
     multi_token.create(lm(), specs, target="transformers").save_pretrained(tmp_path / "model")
-    monkeypatch.setattr(stock_model, "_mlp_weights", lambda projector, width: real(projector, width, gain=1.1))
+    monkeypatch.setattr(to_transformers, "_mlp_weights", lambda projector, width: real(projector, width, gain=1.1))
     with pytest.raises(MultiTokenError, match="fails its check.*image: 0 token ids"):
         multi_token.export(tmp_path / "model", tmp_path / "out", format="transformers")
     assert not (tmp_path / "out").exists()
@@ -278,16 +279,14 @@ def test_a_planted_fault_fails_the_check_in_transformers_and_leaves_nothing(lm, 
 @pytest.mark.parametrize("fault", ["norm", "tokenizer", "crash"])
 def test_a_planted_fault_fails_the_check_in_llama_cpp(llama_server, for_llama_cpp, tmp_path, monkeypatch, fault):
     if fault == "norm":
-        real = gguf_mmproj._bare_norm
-        monkeypatch.setattr(
-            gguf_mmproj, "_bare_norm", lambda *given: {name: -one for name, one in real(*given).items()}
-        )
+        real = mmproj._bare_norm
+        monkeypatch.setattr(mmproj, "_bare_norm", lambda *given: {name: -one for name, one in real(*given).items()})
     elif fault == "tokenizer":
         monkeypatch.setattr(
             gguf.GGUFWriter, "add_add_bos_token", lambda self, _: self.add_bool("tokenizer.ggml.add_bos_token", True)
         )
     else:
-        monkeypatch.setattr(gguf_tokenizer, "_split_name", lambda _: "unheard-of")
+        monkeypatch.setattr(tokenizer, "_split_name", lambda _: "unheard-of")
     with pytest.raises(MultiTokenError, match="nothing was kept"):
         multi_token.export(for_llama_cpp, tmp_path / "out", format="gguf")
     assert not (tmp_path / "out").exists()

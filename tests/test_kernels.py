@@ -10,17 +10,17 @@ from torch.nn import functional
 import multi_token
 from multi_token.errors import MultiTokenError
 from multi_token.inference import attention
-from multi_token.inference.responder import responder_of
-from multi_token.loading import kernels, products
-from multi_token.loading.products import Matrix, Part
+from multi_token.inference.frontend import responder_of
+from multi_token.loading import kernels, linear_kernels
+from multi_token.loading.linear_kernels import Matrix, Part
 
-pytestmark = pytest.mark.skipif(not products.has_fbgemm(), reason="this CPU has no FBGEMM")
+pytestmark = pytest.mark.skipif(not linear_kernels.has_fbgemm(), reason="this CPU has no FBGEMM")
 QUESTION = tiny.row("<image> What is this?", images=[tiny.png()])
 
 
 def make_product(weight, bits, bias=None):
-    with products.fbgemm_engine():
-        return products.make_product(Matrix(*map(Part, weight.split(80))), bias, bits)
+    with linear_kernels.fbgemm_engine():
+        return linear_kernels.make_product(Matrix(*map(Part, weight.split(80))), bias, bits)
 
 
 @pytest.mark.parametrize("published_in", [torch.float32, torch.bfloat16, torch.float16])
@@ -31,7 +31,7 @@ def test_packed_weights_keep_the_precision_of_float32(published_in, size):
     exact, product = inputs.double() @ weight.double().T, make_product(weight, 32)
     assert (product(inputs) - exact).norm() / exact.norm() < 2e-6
     fits = published_in == torch.float16 or (published_in, size) == (torch.bfloat16, 0.02)
-    assert isinstance(product, products.Float16Product) == fits
+    assert isinstance(product, linear_kernels.Float16Product) == fits
 
 
 @pytest.mark.parametrize(("bits", "error"), [(8, 0.05), (4, 0.13)])
@@ -49,8 +49,8 @@ def test_a_narrow_product_is_close_and_independent_of_its_batch(bits, error, sha
 
 @pytest.mark.parametrize(("bits", "kind"), [(16, "Float16Product"), (8, "Int8Product"), (4, "Int4Product")])
 def test_a_kernel_that_is_off_by_a_hundredth_is_refused(trained, monkeypatch, bits, kind):
-    real = getattr(products, kind).__call__
-    monkeypatch.setattr(getattr(products, kind), "__call__", lambda self, inputs: real(self, inputs) * 1.01)
+    real = getattr(linear_kernels, kind).__call__
+    monkeypatch.setattr(getattr(linear_kernels, kind), "__call__", lambda self, inputs: real(self, inputs) * 1.01)
     with pytest.raises(MultiTokenError, match=f"cannot run in {bits} bits.*{kind} differ"):
         multi_token.load(trained, load_bits=bits, device="cpu")
 

@@ -15,8 +15,8 @@ from serving_tools import data_uri, post, running
 import multi_token
 from multi_token.cli.main import main
 from multi_token.errors import MultiTokenError
-from multi_token.inference.responder import Responder
-from multi_token.loading.llama_cpp import conversion
+from multi_token.inference.frontend import Responder
+from multi_token.llama_cpp import conversion
 from multi_token.settings.sampling import SamplingOptions
 from multi_token.settings.serving import EngineSettings
 

@@ -13,11 +13,10 @@ import tiny
 from PIL import Image
 
 from multi_token.errors import InputError, TooLargeError
-from multi_token.media import data_uri, limits
+from multi_token.media import limits, urls
 from multi_token.media.audio import decode_audio
-from multi_token.media.digests import content_hash
 from multi_token.media.image import decode_image
-from multi_token.media.source import Access
+from multi_token.media.source import Access, content_hash
 from multi_token.media.video import decode_video
 
 
@@ -281,15 +280,15 @@ def test_a_format_off_the_list_is_not_opened():
 def test_base64_is_read_alike_wherever_the_slices_fall(monkeypatch):
     chooser = random.Random(0)
     for _ in range(500):
-        monkeypatch.setattr(data_uri, "_SLICE", chooser.randint(1, 9))
+        monkeypatch.setattr(urls, "_SLICE", chooser.randint(1, 9))
         content = chooser.randbytes(chooser.randint(0, 20))
         digits = chooser.choice([base64.b64encode, base64.urlsafe_b64encode])(content).decode()
         digits = chooser.choice([digits, digits.rstrip("="), digits + "===", digits.replace("=", "%3D")])
         spaced = "".join(digit + chooser.choice(["", "", "\r\n"]) * ("%" not in digits) for digit in digits)
-        assert data_uri.read_data_uri("data:;base64," + spaced) == content
+        assert urls.read_data_uri("data:;base64," + spaced) == content
         for ending in ("=AAAA", "!", "é"):
             with pytest.raises(InputError, match="not valid base64"):
-                data_uri.read_data_uri("data:;base64," + spaced + ending)
+                urls.read_data_uri("data:;base64," + spaced + ending)
 
 
 def test_ffmpegs_refusal_is_given_in_words_alone():

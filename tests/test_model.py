@@ -13,7 +13,7 @@ from peft import LoraConfig, get_peft_model
 
 from multi_token.errors import InputError, MultiTokenError
 from multi_token.inputs import collation
-from multi_token.inputs.packing import Packer
+from multi_token.inputs.collation import Packer
 
 CACHE = "cache" if "cache" in inspect.signature(tf.LlamaForCausalLM.forward).parameters else "past_key_values"
 REQUEST = tiny.row("<image> What is this? <speech>", images=[tiny.png()], speech_audios=[tiny.wav()])

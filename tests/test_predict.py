@@ -13,7 +13,7 @@ import multi_token
 from multi_token.cli.main import main
 from multi_token.errors import MultiTokenError
 from multi_token.evaluation.predictions import Predictor
-from multi_token.inference.runner import Runner
+from multi_token.inference.model_runner import Runner
 
 
 @pytest.fixture(scope="module")

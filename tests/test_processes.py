@@ -22,7 +22,7 @@ from tiny import train
 
 import multi_token
 from multi_token.cli.main import main
-from multi_token.training.saves import saved_checkpoints
+from multi_token.training.resume import saved_checkpoints
 
 SCRIPT = Path(__file__).parents[1] / "scripts/train_model.py"
 

@@ -19,17 +19,16 @@ import multi_token
 from multi_token import compat
 from multi_token.errors import InputError, MultiTokenError
 from multi_token.inference.backends.plain import complete
-from multi_token.inference.responder import responder_of
+from multi_token.inference.frontend import responder_of
 from multi_token.inputs import collation
+from multi_token.inputs.collation import Packer
 from multi_token.inputs.messages import parse_conversation
-from multi_token.inputs.packing import Packer
 from multi_token.inputs.prompt import IGNORE, Prompt
-from multi_token.loading import devices, language_model, memory
-from multi_token.loading.precision import Precision
+from multi_token.loading import frozen_linear, hardware, language_model
+from multi_token.loading.hardware import Precision
 from multi_token.modalities.image import Picture
 from multi_token.settings.sampling import SamplingOptions
-from multi_token.training import frozen_products
-from multi_token.training.sharding import converted_in_a_file
+from multi_token.training.distributed import converted_in_a_file
 from multi_token.training.trainer import MultimodalTrainer
 
 
@@ -41,14 +40,14 @@ def run(recipe, tmp_path):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("tokens", [3, 40])
 def test_a_frozen_layers_product_and_gradient_are_exact(monkeypatch, dtype, tokens):
-    monkeypatch.setattr(frozen_products, "onednn_is_faster", lambda: True)
+    monkeypatch.setattr(frozen_linear, "onednn_is_faster", lambda: True)
     monkeypatch.setattr(compat, "has_native_bfloat16", lambda: False)
     layer = torch.nn.Linear(1_024, 2_500).to(dtype).requires_grad_(False)
     inputs, gradients = (
         torch.randn(1, tokens, 1_024).to(dtype).requires_grad_(),
         torch.randn(1, tokens, 2_500).to(dtype),
     )
-    with frozen_products.frozen_products(layer):
+    with frozen_linear.frozen_products(layer):
         assert "forward" in vars(layer)
         (outputs := layer(inputs)).backward(gradients)
     assert "forward" not in vars(layer)
@@ -60,7 +59,7 @@ def test_a_frozen_layers_product_and_gradient_are_exact(monkeypatch, dtype, toke
 def test_packed_products_train_to_the_same_weights(run, monkeypatch):
     found = []
     for packs in (False, True):
-        monkeypatch.setattr(frozen_products, "onednn_is_faster", lambda packs=packs: packs)
+        monkeypatch.setattr(frozen_linear, "onednn_is_faster", lambda packs=packs: packs)
         found.append(weights(run(str(packs), **SGD, gradient_checkpointing=True)))
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-3)
 
@@ -222,20 +221,20 @@ def empty_model(config):
     ],
 )
 def test_the_memory_check_counts_what_will_be_held(config, precision, gigabytes):
-    assert memory.needed_bytes(empty_model(config), precision, precision.bits) / 1.1e9 == pytest.approx(
+    assert hardware.needed_bytes(empty_model(config), precision, precision.bits) / 1.1e9 == pytest.approx(
         gigabytes, abs=0.1
     )
 
 
 def test_a_model_that_fits_on_no_one_card_spans_them_or_is_refused_unless_one_insists(monkeypatch):
     cards, model = [torch.device("cuda", index) for index in (0, 1)], empty_model(tf.MistralConfig())
-    monkeypatch.setattr(devices, "cards_beside", lambda _: cards)
-    monkeypatch.setattr(devices, "free_memory", lambda _: 10**10)
-    assert memory.place_model(model, Precision(16, torch.bfloat16), cards[0])["max_memory"] == {0: 10**10, 1: 10**10}
-    with pytest.raises(MultiTokenError, match=f"needs about 31.9 GB.*{memory.SKIP_CHECK}"):
-        memory.place_model(model, Precision(32, torch.float32), cards[0])
-    monkeypatch.setenv(memory.SKIP_CHECK, "1")
-    assert memory.place_model(model, Precision(32, torch.float32), cards[0]) == {"device_map": {"": cards[0]}}
+    monkeypatch.setattr(hardware, "cards_beside", lambda _: cards)
+    monkeypatch.setattr(hardware, "free_memory", lambda _: 10**10)
+    assert hardware.place_model(model, Precision(16, torch.bfloat16), cards[0])["max_memory"] == {0: 10**10, 1: 10**10}
+    with pytest.raises(MultiTokenError, match=f"needs about 31.9 GB.*{hardware.SKIP_CHECK}"):
+        hardware.place_model(model, Precision(32, torch.float32), cards[0])
+    monkeypatch.setenv(hardware.SKIP_CHECK, "1")
+    assert hardware.place_model(model, Precision(32, torch.float32), cards[0]) == {"device_map": {"": cards[0]}}
 
 
 def test_a_stop_that_transformers_notices_a_step_late_adds_no_token(model, monkeypatch):

@@ -7,8 +7,7 @@ import scipy.stats
 import tiny
 
 import multi_token
-from multi_token.evaluation.metrics import Comparison, share_of
-from multi_token.evaluation.scores import baseline, by_class
+from multi_token.evaluation.metrics import Comparison, baseline, by_class, share_of
 
 DIFFERENT = (
     "12.50|1250 -5|5 1/2|12 1.2|1,2 .5|5 2²|22 50%|50 10:30|1030 we're|were C#|C A-|A Maße|Masse ?|! 温度-5|温度5"

@@ -11,7 +11,7 @@ from PIL import Image
 
 import multi_token
 from multi_token.errors import InputError, MultiTokenError
-from multi_token.modalities import tiles
+from multi_token.modalities import image
 
 
 def wave(cycles, steps, seed):
@@ -158,7 +158,7 @@ def test_tiles_stay_apart_in_a_packed_batch(lm, encoder):
 def test_a_grid_of_tiles_is_within_its_limit_and_no_larger_than_the_picture_needs():
     rng = np.random.default_rng(0)
     for width, height, most in zip(*rng.integers(1, 3000, (2, 200)), rng.integers(1, 30, 200), strict=True):
-        rows, columns = tiles.choose_grid((width, height), (224, 224), most)
+        rows, columns = image.choose_grid((width, height), (224, 224), most)
         assert rows * columns <= most
         assert (rows - 1) * 224 < height and (columns - 1) * 224 < width
 

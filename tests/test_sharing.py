@@ -16,7 +16,7 @@ from tiny import train
 
 from multi_token.errors import MultiTokenError
 from multi_token.modalities import document
-from multi_token.serving import background, bodies
+from multi_token.serving import background, requests
 from multi_token.serving.attachments import inspect_file
 
 
@@ -75,9 +75,12 @@ def test_values_are_counted_outside_strings_wherever_the_slices_fall(monkeypatch
     chooser = random.Random(0)
     for _ in range(300):
         texts = ["".join(chooser.choices('a,"\\[{é', k=chooser.randint(0, 9))) for _ in range(chooser.randint(2, 9))]
-        monkeypatch.setattr(bodies, "_SLICE", chooser.randint(1, 9))
+        monkeypatch.setattr(requests, "_SLICE", chooser.randint(1, 9))
         body = json.dumps(texts, ensure_ascii=chooser.random() < 0.5).encode()
-        assert (bodies.has_more_values(body, len(texts) - 1), bodies.has_more_values(body, len(texts))) == (True, False)
+        assert (requests.has_more_values(body, len(texts) - 1), requests.has_more_values(body, len(texts))) == (
+            True,
+            False,
+        )
 
 
 @pytest.mark.parametrize("kind", ["bert", "bytes"])
@@ -127,7 +130,7 @@ def test_a_large_body_is_parsed_elsewhere_and_gets_the_same_answer(trained, monk
             return [post(server, "/v1/chat/completions", body)[1]["choices"] for body in (row, in_parts)]
 
         with monkeypatch.context() as patch:
-            patch.setattr(bodies, "parse_json", None)
+            patch.setattr(requests, "parse_json", None)
             elsewhere = answers()
             status, refusal = post(server, "/generate", {**row, "metadata": [0] * 1_000_000})
             assert (status, "1,000,000 values" in refusal["error"]["message"]) == (413, True)
@@ -135,7 +138,7 @@ def test_a_large_body_is_parsed_elsewhere_and_gets_the_same_answer(trained, monk
             assert (status, "not valid JSON" in refusal["error"]["message"]) == (400, True)
             status, refusal = post(server, "/generate", tiny.row("a" * 33_000_000))
             assert (status, "characters, and the context" in refusal["error"]["message"]) == (400, True)
-        monkeypatch.setattr(bodies, "_MANY_VALUES", 10**9)
+        monkeypatch.setattr(requests, "_MANY_VALUES", 10**9)
         assert answers() == elsewhere
 
 

@@ -13,9 +13,9 @@ from test_server import CHAT, RED, ask, client_of
 from test_templates import CUE, TEMPLATES, TOOLS, VECTOR
 
 import multi_token
-from multi_token.inference import grammars
-from multi_token.inference.answer_parts import AnswerReader, Call, Parts
-from multi_token.inference.tool_calls import CallForm
+from multi_token.inference import structured
+from multi_token.inference.structured import CallForm
+from multi_token.serving.openai_replies import AnswerReader, Call, Parts
 
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "北京"]}}, "required": ["city"]}
 WEATHER = {"type": "function", "function": {"name": "weather", "parameters": CITY}}
@@ -170,7 +170,7 @@ def test_an_answer_is_read_alike_however_it_is_cut_into_pieces(text, cued, form,
 
 
 def test_a_schema_is_compiled_once_for_all_choices(server, monkeypatch):
-    made, real = [], grammars.LLMatcher
+    made, real = [], structured.LLMatcher
     spy = type(
         "Spy",
         (),
@@ -179,7 +179,7 @@ def test_a_schema_is_compiled_once_for_all_choices(server, monkeypatch):
             "grammar_from_json_schema": real.grammar_from_json_schema,
         },
     )
-    monkeypatch.setattr(grammars, "LLMatcher", spy)
+    monkeypatch.setattr(structured, "LLMatcher", spy)
     schema = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"enum": [1, 2]}}}
     assert {
         one.message.content for one in ask(server, n=16, temperature=50, seed=0, response_format=schema).choices

@@ -17,7 +17,7 @@ from multi_token.errors import MultiTokenError
 from multi_token.inputs.feature_cache import FeatureCache
 from multi_token.modalities.image import Picture
 from multi_token.training import objectives
-from multi_token.training.examples import EpochSampler
+from multi_token.training.sampling import EpochSampler
 from multi_token.training.trainer import MultimodalTrainer
 
 SGD = {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0, "lr_scheduler_type": "constant"}
@@ -293,7 +293,7 @@ def test_a_shard_that_was_not_gathered_is_not_saved(run, monkeypatch, tmp_path):
             **options,
         )
 
-    monkeypatch.setattr("multi_token.training.saving_trainer.write_checkpoint", with_empty_adapter)
+    monkeypatch.setattr("multi_token.training.trainer.write_checkpoint", with_empty_adapter)
     with pytest.raises(MultiTokenError, match="lora_A.* is empty"):
         run()
     assert not list((tmp_path / "out").rglob("multi_token.json"))

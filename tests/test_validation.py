@@ -14,8 +14,8 @@ from tiny import train
 import multi_token
 from multi_token.data.report import Place, Report
 from multi_token.errors import MultiTokenError
+from multi_token.training.sampling import cut_validation
 from multi_token.training.validation import Validator
-from multi_token.training.validation_split import cut_validation
 
 
 def colours(count):

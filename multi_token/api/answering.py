@@ -5,16 +5,16 @@ from typing import TypeVar
 
 from multi_token.api.model import Model, Name
 from multi_token.api.opening import build_for_inference, resolve_checkpoint, with_checkpoint
-from multi_token.checkpoints.folder import model_inputs
+from multi_token.checkpoints.manifest import model_inputs
 from multi_token.data.sources import Rows
 from multi_token.evaluation.evaluate import Evaluation
+from multi_token.evaluation.metrics import Scores
 from multi_token.evaluation.predict import FilePrediction, PredictionFile
-from multi_token.evaluation.scores import Scores
-from multi_token.inference.responder import Responder, responder_of
+from multi_token.inference.frontend import Responder, responder_of
 from multi_token.inputs.processor import Processor
 from multi_token.outputs import Inputs
 from multi_token.settings.base import parse_all
-from multi_token.settings.evaluation import EvaluateSettings, PredictFileSettings
+from multi_token.settings.data import EvaluateSettings, PredictFileSettings
 from multi_token.settings.loading import LoadSettings
 from multi_token.settings.sampling import SamplingOptions
 

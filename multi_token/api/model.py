@@ -14,13 +14,13 @@ from multi_token.errors import MultiTokenError
 from multi_token.evaluation.predict import predict_rows
 from multi_token.evaluation.predictions import Prediction
 from multi_token.inference.completion import Stream
-from multi_token.inference.responder import responder_of
+from multi_token.inference.frontend import responder_of
 from multi_token.inputs.conversation import Conversation
 from multi_token.inputs.messages import parse_conversation
 from multi_token.loading.builder import DescribedModel
 from multi_token.modalities.base import Modality
 from multi_token.settings.base import parse_all
-from multi_token.settings.evaluation import PredictSettings
+from multi_token.settings.data import PredictSettings
 from multi_token.settings.sampling import SamplingOptions
 
 Name = str | os.PathLike[str]  # A folder, a hub id or a zoo name.

@@ -8,14 +8,14 @@ import torch
 from multi_token.api.model import Model, Name
 from multi_token.checkpoints.describe import describe_checkpoint, describe_new_model
 from multi_token.checkpoints.read import is_checkpoint
-from multi_token.checkpoints.targets import check_target
 from multi_token.errors import MultiTokenError
-from multi_token.loading import devices, precision
-from multi_token.loading.llama_cpp.cache import require_llama_cpp
-from multi_token.loading.resolve import ResolvedModel, resolve
+from multi_token.exporting.targets import check_target, fit_to_target
+from multi_token.llama_cpp.model import llama_cpp_precision
+from multi_token.loading import hardware
+from multi_token.loading.builder import ResolvedModel, resolve
 from multi_token.settings.loading import LoadSettings
 from multi_token.settings.training import CreateSettings
-from multi_token.training.plan import plan_to_go_on, set_learning, with_encoders
+from multi_token.training.trainable import plan_to_go_on, set_learning, with_encoders
 
 
 def create(base: Name, modalities: Sequence[str | Mapping[str, object]] = (), **options: object) -> Model:
@@ -33,8 +33,12 @@ def create(base: Name, modalities: Sequence[str | Mapping[str, object]] = (), **
     """
     start = "model_lora_path" if is_checkpoint(os.fspath(base)) else "model_name_or_path"
     settings = CreateSettings.parse({**options, start: base, "modalities": modalities})
-    device = devices.choose_device(settings.device)
-    resolved = resolve(describe_new_model(settings), device, precision.for_encoders(settings.load_bits, device))
+    device = hardware.choose_device(settings.device)
+    resolved = resolve(
+        fit_to_target(describe_new_model(settings), settings.target),
+        device,
+        hardware.for_encoders(settings.load_bits, device),
+    )
     check_target(resolved, settings.target)
     for name, modality in resolved.processor.modalities.items():
         if not modality.feature_size:
@@ -76,7 +80,7 @@ def load(
     if settings.backend == "llama.cpp" and (trainable or not merge_adapter):
         raise MultiTokenError("llama.cpp runs only a merged model, which cannot learn. Remove the backend.")
     if trainable:
-        return _trainable(resolve_checkpoint(settings), settings.load_bits, devices.choose_device(settings.device))
+        return _trainable(resolve_checkpoint(settings), settings.load_bits, hardware.choose_device(settings.device))
     return build_for_inference(resolve_checkpoint(settings), settings, merge_adapter=merge_adapter)
 
 
@@ -91,23 +95,24 @@ def with_checkpoint(checkpoint: Name | None, flags: Mapping[str, object]) -> dic
 
 
 def resolve_checkpoint(settings: LoadSettings) -> ResolvedModel:
-    device = devices.choose_device(settings.device)
-    return resolve(describe_checkpoint(settings), device, precision.for_encoders(settings.load_bits, device))
+    device = hardware.choose_device(settings.device)
+    return resolve(describe_checkpoint(settings), device, hardware.for_encoders(settings.load_bits, device))
 
 
 def build_for_inference(
     resolved: ResolvedModel, settings: LoadSettings, *, merge_adapter: bool = True, packed: bool = False
 ) -> Model:
-    device = devices.choose_device(settings.device)
+    device = hardware.choose_device(settings.device)
     if settings.backend == "llama.cpp":
-        require_llama_cpp(resolved.config)
-        return Model.build(resolved, precision.for_llama_cpp(settings.load_bits, device), torch.device("cpu"))
-    numbers = precision.for_inference(settings.load_bits, device, merge_adapter=merge_adapter, packed=packed)
+        return Model.build(
+            resolved, llama_cpp_precision(resolved.config, settings.load_bits, device), torch.device("cpu")
+        )
+    numbers = hardware.for_inference(settings.load_bits, device, merge_adapter=merge_adapter, packed=packed)
     return Model.build(resolved, numbers, device)
 
 
 def _trainable(resolved: ResolvedModel, bits: int | None, device: torch.device) -> Model:
     plan = with_encoders(plan_to_go_on(resolved.description), resolved.description, resolved.processor.encoders, None)
-    model = Model.build(resolved, precision.for_own_loop(bits, device, whole_lm=plan.lm == "full"), device)
+    model = Model.build(resolved, hardware.for_own_loop(bits, device, whole_lm=plan.lm == "full"), device)
     set_learning(model, plan)
     return model

@@ -3,8 +3,8 @@
 from multi_token.api.model import Name
 from multi_token.api.opening import with_checkpoint
 from multi_token.checkpoints import hub
-from multi_token.exporting import export as exporting
-from multi_token.exporting.report import Export
+from multi_token.exporting.export import export as write_export
+from multi_token.exporting.trials import Export
 from multi_token.settings.loading import ExportSettings, UploadSettings
 
 
@@ -19,7 +19,7 @@ def export(checkpoint: Name, output_dir: Name, **flags: object) -> Export:
     Example:
         print(multi_token.export("runs/mine", "runs/mine-gguf", format="gguf"))
     """
-    return exporting.export(ExportSettings.parse({**with_checkpoint(checkpoint, flags), "output_dir": output_dir}))
+    return write_export(ExportSettings.parse({**with_checkpoint(checkpoint, flags), "output_dir": output_dir}))
 
 
 def upload(model_folder: Name, repo: str, *, public: bool = False, private: bool | None = None) -> list[str]:

@@ -12,14 +12,13 @@ import torch
 from multi_token.api.model import Model, Name
 from multi_token.api.opening import build_for_inference, resolve_checkpoint, with_checkpoint
 from multi_token.errors import MultiTokenError
-from multi_token.inference.adapters import attach
-from multi_token.inference.responder import Responder
-from multi_token.loading import precision
+from multi_token.inference.frontend import Responder
+from multi_token.inference.lora import attach, share_base
+from multi_token.loading import hardware
+from multi_token.loading.builder import ResolvedModel
 from multi_token.loading.language_model import KernelError
-from multi_token.loading.resolve import ResolvedModel
 from multi_token.serving.server import Server, listen, with_key_if_reachable
 from multi_token.serving.service import Service
-from multi_token.serving.sharing import share_base
 from multi_token.settings.base import parse_all
 from multi_token.settings.loading import LoadSettings, ServedSettings
 from multi_token.settings.sampling import SamplingOptions
@@ -116,4 +115,4 @@ def _to_serve(source: Model | LoadSettings, settings: ServerSettings) -> Model:
     if source.load_bits:
         raise MultiTokenError("With --vllm_url the precision is vLLM's to set. Remove --load_bits.")
     resolved = resolve_checkpoint(source)
-    return Model.build(resolved, precision.as_published(resolved.config.dtype), torch.device("cpu"))
+    return Model.build(resolved, hardware.as_published(resolved.config.dtype), torch.device("cpu"))

@@ -10,10 +10,10 @@ from multi_token.api.serving import is_served
 from multi_token.data.report import Report
 from multi_token.data.sources import Rows
 from multi_token.errors import MultiTokenError
-from multi_token.inference.responder import forget_responder
+from multi_token.inference.frontend import forget_responder
 from multi_token.settings.data import CheckSettings
 from multi_token.training import run
-from multi_token.training.job import read_job
+from multi_token.training.config import read_job
 
 
 def train(

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from transformers import AutoConfig
 
-from multi_token.checkpoints.formats import finished_models, original
+from multi_token.checkpoints import original
 from multi_token.checkpoints.read import is_checkpoint, read_checkpoint
-from multi_token.checkpoints.targets import fit_to_target
 from multi_token.errors import InputError, MultiTokenError
+from multi_token.loading import native
 from multi_token.loading.description import Base, ModelDescription
-from multi_token.loading.finished_models import is_causal, is_finished_model
+from multi_token.loading.native import is_causal, is_finished_model
 from multi_token.modalities import pretrained
 from multi_token.modalities.registry import builder_for, load_plugin
 from multi_token.settings.loading import CheckpointSettings
@@ -59,8 +59,7 @@ def describe_new_model(settings: ModelSettings) -> ModelDescription:
         if description.prompt_style == "original":
             raise MultiTokenError("The original's checkpoints keep their own template. Remove --chat_template.")
         description = replace(description, chat_template=_read_template(settings.chat_template))
-    description = replace(description, enable_thinking=settings.enable_thinking, max_tiles=settings.max_tiles)
-    return fit_to_target(description, settings.target) if settings.target else description
+    return replace(description, enable_thinking=settings.enable_thinking, max_tiles=settings.max_tiles)
 
 
 def _requested_modalities(settings: ModelSettings) -> list[ModalitySpec]:
@@ -107,7 +106,7 @@ def _base_alone(given: str, specs: list[ModalitySpec]) -> ModelDescription:
     if not is_finished_model(config) or is_causal(config):
         return plain
     try:
-        imported = finished_models.import_finished_model(name, revision, config)
+        imported = native.import_finished_model(name, revision, config)
     except MultiTokenError as error:
         if not specs or not is_causal(config.get_text_config()):
             raise

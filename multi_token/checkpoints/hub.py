@@ -1,6 +1,8 @@
-"""Checkpoints on the model hub: fetching one, and publishing one."""
+"""Published checkpoints: the zoo's index, fetching from the model hub, and uploading to it."""
 
+import json
 import logging
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, HfApi, snapshot_download
@@ -8,8 +10,40 @@ from huggingface_hub import CommitOperationAdd, HfApi, snapshot_download
 from multi_token.checkpoints.manifest import MANIFEST, read_manifest, verify_files
 from multi_token.errors import MultiTokenError, summary
 from multi_token.outputs import whole_folder
+from multi_token.settings.recipes import shipped
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ZooEntry:
+    name: str
+    source: str  # A folder in model_zoo/, or a hub id.
+    base: str
+    modalities: str
+    placeholder: str
+    score: str
+    run: bool
+    note: str = ""
+    questions: dict[str, str] = field(default_factory=dict, hash=False)  # For a checkpoint that records none.
+
+    @property
+    def location(self) -> str:
+        return self.source if "/" in self.source else str(shipped("model_zoo") / self.source)
+
+
+def read_zoo() -> dict[str, ZooEntry]:
+    entries = json.loads((shipped("model_zoo") / "index.json").read_text(encoding="utf-8"))
+    return {entry["name"]: ZooEntry(**entry) for entry in entries}
+
+
+def zoo() -> list[ZooEntry]:
+    """The known checkpoints. Each has a `name` for `load`, its `base`, its `modalities` and its measured `score`.
+
+    Example:
+        [entry.name for entry in multi_token.zoo()]
+    """
+    return list(read_zoo().values())
 
 
 def folder_beside(source: str, found: Path, names: list[str]) -> Path:

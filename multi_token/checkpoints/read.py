@@ -6,8 +6,8 @@ from pathlib import Path
 from safetensors.torch import load_file
 from transformers import AutoConfig
 
-from multi_token.checkpoints import hub
-from multi_token.checkpoints.formats import finished_models, original
+from multi_token.checkpoints import hub, original
+from multi_token.checkpoints.hub import read_zoo
 from multi_token.checkpoints.manifest import (
     ADAPTER_CONFIG,
     ENCODERS,
@@ -20,11 +20,10 @@ from multi_token.checkpoints.manifest import (
     read_manifest,
     verify_files,
 )
-from multi_token.checkpoints.zoo import read_zoo
 from multi_token.errors import MultiTokenError, suggestion
-from multi_token.loading.adapter import Adapter
-from multi_token.loading.description import ModelDescription
-from multi_token.loading.finished_models import is_finished_model
+from multi_token.loading import native
+from multi_token.loading.description import Adapter, ModelDescription
+from multi_token.loading.native import is_finished_model
 from multi_token.modalities import pretrained
 from multi_token.modalities.encoder import TunedWeights
 from multi_token.outputs import whole_folder
@@ -53,7 +52,7 @@ def read_checkpoint(name: str, *, projectors_only: bool = False) -> ModelDescrip
             f"{name} is a plain {config.model_type} model with no projector, so it cannot take media. Give it a sense "
             f"first, with multi_token.create or: multi-token train --model_name_or_path {name} --modality_builder ..."
         )
-    return finished_models.import_finished_model(source, revision, config)
+    return native.import_finished_model(source, revision, config)
 
 
 def is_checkpoint(name: str) -> bool:

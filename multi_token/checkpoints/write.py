@@ -7,30 +7,32 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+import yaml
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from multi_token.checkpoints.card import render_card
-from multi_token.checkpoints.folder import CHECKPOINT_NAMES, UNFINISHED, model_inputs, own_files
 from multi_token.checkpoints.manifest import (
     ADAPTER,
     CARD,
+    CHECKPOINT_NAMES,
     ENCODERS,
     MANIFEST,
     PROJECTORS,
     QUESTIONS,
     TUNED_ENCODERS,
+    UNFINISHED,
     WEIGHTS_FOLDER,
     Manifest,
+    model_inputs,
+    own_files,
     read_manifest,
     verify_files,
 )
+from multi_token.digests import file_hash
 from multi_token.errors import MultiTokenError
-from multi_token.loading.adapter import Adapter, is_adapter_weight, name_without_adapter
 from multi_token.loading.builder import DescribedModel
-from multi_token.loading.description import ModelDescription
-from multi_token.media.digests import file_hash
+from multi_token.loading.description import Adapter, ModelDescription, is_adapter_weight, name_without_adapter
 from multi_token.modalities.encoder import Encoder
 from multi_token.model import MultimodalLM
 from multi_token.outputs import claim_folder, refuse_inputs
@@ -149,3 +151,26 @@ def _write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
     with safe_open(path, "pt") as written:
         if any(written.get_slice(key).get_shape() != list(value.shape) for key, value in tensors.items()):
             raise MultiTokenError(f"{path} does not read back as it was written.")
+
+
+def render_card(
+    model: MultimodalLM, description: ModelDescription, facts: Mapping[str, object], *, picture: str = ""
+) -> str:
+    header: dict[str, object] = {"library_name": "multi_token", "tags": ["multimodal"]}
+    if not Path(description.base.name).is_dir():  # The hub refuses a card whose base is not a hub id.
+        header["base_model"] = description.base.name
+    lines = ["---", yaml.safe_dump(header).strip(), "---", "", "# A multi_token model", ""]
+    lines += [f"Base model: `{description.base.name}`.", ""]
+    lines += [
+        "| Modality | Encoder | Projector | Placeholder | Data key | Transcript | Encoder training |",
+        "|---" * 7 + "|",
+    ]
+    for modality in model.processor.modalities.values():
+        own = modality.settings
+        cells = [f"`{value}`" for value in (own.name, own.encoder, own.projector, own.placeholder, own.data_key)]
+        cells.append("on" if modality.transcribes else "off")
+        cells.append(model.processor.encoders[own.name].tuning or "frozen")
+        lines.append("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |")
+    lines += ["", "```sh", "multi-token serve --model_lora_path FOLDER_OR_HUB_ID", "```", "", "## How it was made", ""]
+    lines += ["```yaml", yaml.safe_dump(dict(facts), sort_keys=False, allow_unicode=True).strip(), "```"]
+    return "\n".join([*lines, *(["", f"![Losses and scores by step]({picture})"] if picture else []), ""])

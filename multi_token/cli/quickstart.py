@@ -4,14 +4,23 @@ import json
 import logging
 import shlex
 import socket
+from pathlib import Path
+
+from pydantic import Field
 
 import multi_token
 from multi_token.cli.spoken_digits import write_spoken_digits
 from multi_token.errors import MultiTokenError
-from multi_token.settings.quickstart import QuickstartSettings
+from multi_token.settings.base import CommandSettings
 from multi_token.settings.recipes import shipped
 
 logger = logging.getLogger(__name__)
+
+
+class QuickstartSettings(CommandSettings):
+    output_dir: Path = Field(Path("runs/quickstart"), description="Where the model goes.")
+    port: int = Field(7860, ge=0, le=65535, description="0 picks a free port.")
+    no_serve: bool = Field(False, description="Stop after training.")
 
 
 def run_quickstart(settings: QuickstartSettings) -> None:

@@ -15,14 +15,12 @@ from tqdm.auto import tqdm
 
 from multi_token.data.dataset import Conversations, Example
 from multi_token.data.records import Record
-from multi_token.data.report import Place, Report
-from multi_token.data.shown import ShownRow, show
+from multi_token.data.report import Place, Report, ShownRow, show
+from multi_token.digests import digest
 from multi_token.errors import InputError, MissingFileError
 from multi_token.inputs.collation import target_counts
 from multi_token.inputs.conversation import END_THINK
-from multi_token.inputs.feature_cache import FeatureCache
-from multi_token.inputs.lengths import KnownLengths
-from multi_token.modalities.fingerprint import digest
+from multi_token.inputs.feature_cache import FeatureCache, KnownLengths
 
 _MOST_THREADS = 8
 _NEARBY_ENTRIES = 20_000

@@ -14,15 +14,14 @@ from multi_token.data.rows import Pairs, Row, RowShaper
 from multi_token.data.sources import SAMPLE_ROWS, Rows, Source
 from multi_token.data.splits import Splits
 from multi_token.data.tables import cell_of
+from multi_token.digests import digest
 from multi_token.errors import InputError, MultiTokenError
 from multi_token.inputs.conversation import Conversation, Item, Turn, items_of, with_items
-from multi_token.inputs.encoding import FeatureStore
-from multi_token.inputs.lengths import KnownLengths
+from multi_token.inputs.feature_cache import KnownLengths
 from multi_token.inputs.messages import parse_conversation
-from multi_token.inputs.processor import Change, Processor
+from multi_token.inputs.processor import Change, FeatureStore, Processor
 from multi_token.inputs.prompt import IGNORE, Media, Prompt
 from multi_token.media.source import Access
-from multi_token.modalities.fingerprint import digest
 from multi_token.outputs import Inputs
 from multi_token.settings.data import DataSettings
 

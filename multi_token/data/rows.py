@@ -12,19 +12,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from multi_token.data.columns import (
-    ANSWERS,
-    FILES,
-    MEDIA,
-    MEDIA_KEYS,
-    QUESTIONS,
-    SYSTEM,
-    named_column,
-    only_one,
-    refuse_meaningful,
+from multi_token.data.dialogues import (
+    CONVERSATIONS,
+    REJECTED,
+    Cells,
+    as_text,
+    cells_of,
+    read_history,
+    read_turns,
+    split_pair,
 )
-from multi_token.data.dialogues import CONVERSATIONS, Cells, as_text, cells_of, read_history, read_turns
-from multi_token.data.pairs import REJECTED, split_pair
 from multi_token.data.splits import SPLIT_COLUMNS, split_of
 from multi_token.data.tables import column_key
 from multi_token.errors import InputError, quoted
@@ -38,6 +35,50 @@ from multi_token.settings.text import parse_json
 Pairs = Literal["refused", "allowed", "required"]  # Rows with a chosen and a rejected answer.
 _INLINE_TAGS = {"image": "img", "audio": "audio"}  # Qwen-VL and Qwen-Audio name a file inside the text.
 _TEXT_FILE = re.compile(r"[^\n]{1,250}\.(txt|md|rst|html?|tex|pdf|docx?)", re.IGNORECASE)
+# Earlier groups win. Two columns of one group are ambiguous.
+ANSWERS = (
+    ("answer", "response", "output", "completion"),
+    ("label", "class", "category", "target", "caption", "transcript", "transcription", "sentence", "text"),
+    ("answers", "captions", "references", "txt", "cls"),
+)
+QUESTIONS = (("prompt", "question", "instruction"), ("query", "input"))
+SYSTEM = ("system", "system_prompt")
+FILES = ("file", "path", "file_name", "filename", "file_path", "filepath", "url")
+MEDIA = {
+    "image": ("image", "images", "img", "photo", "picture", "image_path", "jpg", "jpeg", "png", "webp"),
+    "audio": ("audio", "audios", "speech", "sound", "wav", "audio_path", "audio_filepath", "flac", "mp3"),
+    "video": ("video", "videos", "video_path", "mp4"),
+    "text": ("document", "documents"),
+    "vector": ("vector", "vectors", "embedding"),
+    "signal": ("signal", "signals", "vector", "vectors"),
+}
+MEDIA_KEYS = (
+    "speech_audios",
+    "sounds",
+    "audios",
+    "images",
+    "videos",
+    "documents",
+    "vectors",
+    "imagebinds",
+    "signals",
+    "image",
+    "audio",
+    "video",
+    "audio_filepath",
+)
+# Left out, these would change what a row teaches.
+_MEANINGFUL = (
+    "rejected_response",
+    "rejected_messages",
+    "rejected_images",
+    "rejected",
+    "chosen",
+    "objects",
+    "chat_template_kwargs",
+)
+_MEANINGFUL_IN_TABLES = ("context", "choices", "options", "tool_calls")
+_MEANINGFUL_BESIDE_TURNS = ("history", "input", "reasoning_content", "tool_calls")
 
 
 @dataclass(frozen=True)
@@ -257,3 +298,34 @@ def _names_text_file(item: object, root: Path) -> bool:
     return (
         isinstance(item, str) and bool(_TEXT_FILE.fullmatch(item)) and (" " not in item or os.path.isfile(root / item))
     )
+
+
+def refuse_meaningful(cells: Cells, *, plain: bool) -> None:
+    refused = [
+        key for key in (*_MEANINGFUL, *(_MEANINGFUL_IN_TABLES if plain else _MEANINGFUL_BESIDE_TURNS)) if key in cells
+    ]
+    refused += [key for key in ("label", "kto_tag") if cells.get(key) is False]  # KTO's mark on a bad answer.
+    refused += [key for key in ("weight", "loss_scale") if not plain and cells.get(key, 1) != 1]
+    if refused and refused[0] in REJECTED:
+        raise InputError(
+            f"It has {refused[0]}. Learn from it with --objective dpo, "
+            f"or leave it out with --ignore_columns {refused[0]}."
+        )
+    if refused:
+        raise InputError(
+            f"It has {refused[0]}, which is not supported and could change what it teaches. "
+            f"Put it into the messages, or leave it out with --ignore_columns {refused[0]}."
+        )
+
+
+def only_one(cells: Mapping[str, object], names: tuple[str, ...], role: str, cure: str) -> str | None:
+    found = [name for name in names if name in cells]
+    if len(found) > 1:
+        raise InputError(f"Both {found[0]} and {found[1]} could be {role}. {cure}")
+    return found[0] if found else None
+
+
+def named_column(cells: Cells, name: str) -> str:
+    if column_key(name) not in cells:
+        raise InputError(f"It has nothing under {name}, only: {', '.join(cells)}.")
+    return column_key(name)

@@ -15,23 +15,20 @@ from multi_token.data.sources import Rows, given_rows
 from multi_token.data.splits import TEST_SPLITS
 from multi_token.data.tables import cell_of, column_key
 from multi_token.errors import MultiTokenError, suggestion
-from multi_token.evaluation import scores as published
-from multi_token.evaluation.likelihood import logprobs_of
-from multi_token.evaluation.metrics import Comparison, Measure, share_of
-from multi_token.evaluation.predictions import Prediction, Predictor, Question, check_choices, in_batches
+from multi_token.evaluation import metrics
+from multi_token.evaluation.metrics import Comparison, Measure, Scores, share_of
+from multi_token.evaluation.predictions import Prediction, Predictor, Question, check_choices, in_batches, logprobs_of
 from multi_token.evaluation.report import ReportRow, render_report
-from multi_token.evaluation.scores import Scores
-from multi_token.inference.responder import Responder
-from multi_token.inference.view import view_of
-from multi_token.inputs.collation import target_counts
+from multi_token.inference.frontend import Responder
+from multi_token.inference.startup import view_of
+from multi_token.inputs.collation import Packer, target_counts
 from multi_token.inputs.conversation import Item, items_of, with_items
 from multi_token.inputs.feature_cache import open_cache
 from multi_token.inputs.messages import is_blank
-from multi_token.inputs.packing import Packer
 from multi_token.inputs.processor import Processor
 from multi_token.model import MultimodalLM
 from multi_token.outputs import Inputs, OutputFile, claim_file, starts_with
-from multi_token.settings.evaluation import EvaluateSettings
+from multi_token.settings.data import EvaluateSettings
 from multi_token.settings.sampling import SamplingOptions
 
 _MOST_GROUPS = 1_000
@@ -99,7 +96,7 @@ class Evaluation:
             "loss": sum(likelihood.losses.values()) / likelihood.tokens.total(),
             **{name: measure.value() for name, measure in measures.items()},
             "intervals": {name: measure.interval() for name, measure in measures.items()},
-            "baseline": published.baseline(comparison),
+            "baseline": metrics.baseline(comparison),
         }
         if rows.report.items and not settings.no_shuffled:
             media = _shuffled_media(data, good)
@@ -112,9 +109,9 @@ class Evaluation:
                 values |= {name: measure.value() for name, measure in other.preference(good).items()}
             found["shuffled"] = values
         if comparison.has_classes:
-            found["classes"], found["confusion"] = published.by_class(comparison)
+            found["classes"], found["confusion"] = metrics.by_class(comparison)
         if rows.groups:
-            found["groups"] = published.by_group(measures, rows.groups)
+            found["groups"] = metrics.by_group(measures, rows.groups)
         transcribes = any(modality.transcribes for modality in model.processor.modalities.values())
         scores = cast(Scores, {**found, "skipped_rows": len(rows.report.problems), "transcript": transcribes})
         texts = {

@@ -17,21 +17,18 @@ from multi_token.data.records import Record
 from multi_token.data.report import allowed_bad_rows
 from multi_token.data.sources import Rows, given_rows
 from multi_token.data.tables import column_key
+from multi_token.digests import checksum, digest, path_digest
 from multi_token.errors import InputError, MultiTokenError
 from multi_token.evaluation import output_file
 from multi_token.evaluation.predictions import Prediction, Predictor, Question, check_choices, in_batches, question_of
-from multi_token.inference.responder import Responder
+from multi_token.inference.frontend import Responder
 from multi_token.inputs.conversation import items_of
-from multi_token.inputs.encoding import FeatureStore
 from multi_token.inputs.feature_cache import open_cache
-from multi_token.inputs.processor import Processor
+from multi_token.inputs.processor import FeatureStore, Processor
 from multi_token.loading.builder import DescribedModel
-from multi_token.loading.checksums import checksum
-from multi_token.media.digests import content_hash
-from multi_token.media.source import Access
-from multi_token.modalities.fingerprint import digest, path_digest
+from multi_token.media.source import Access, content_hash
 from multi_token.outputs import Inputs
-from multi_token.settings.evaluation import PredictFileSettings, PredictSettings
+from multi_token.settings.data import PredictFileSettings, PredictSettings
 from multi_token.settings.sampling import SamplingOptions
 
 logger = logging.getLogger(__name__)

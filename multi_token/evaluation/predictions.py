@@ -1,4 +1,4 @@
-"""Answers many rows, in batches."""
+"""Runs a model on many rows in batches: the answers that it writes, and how likely it finds given ones."""
 
 import itertools
 import math
@@ -7,17 +7,22 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+import torch
+from torch import Tensor
+from torch.nn import functional
 from tqdm.auto import tqdm
 
 from multi_token.data.dataset import Conversations
 from multi_token.data.records import Record
 from multi_token.errors import InputError, MultiTokenError, quoted
 from multi_token.inference.completion import Completion, FinishReason
-from multi_token.inference.constraints import ForcedTokens
-from multi_token.inference.responder import Responder
+from multi_token.inference.frontend import Responder
 from multi_token.inference.sampler import Sampler
+from multi_token.inference.structured import ForcedTokens
+from multi_token.inputs import collation
+from multi_token.inputs.collation import Packer
 from multi_token.inputs.conversation import Conversation, Turn
-from multi_token.inputs.processor import Processor
+from multi_token.inputs.processor import FeatureStore, Processor
 from multi_token.inputs.prompt import IGNORE, Prompt
 from multi_token.media.source import Access
 from multi_token.settings.sampling import SamplingOptions
@@ -137,3 +142,16 @@ def _tokens_of(choice: str, processor: Processor) -> list[int]:
     prompt = processor.lessons([Turn("user", ["?"]), Turn("assistant", [choice.strip()])])[-1]
     tokens = [label for label in prompt.labels if label != IGNORE]
     return tokens[: 1 + next(index for index, token in enumerate(tokens) if token in processor.prompter.stop_ids)]
+
+
+def answer_logprobs(logits: Tensor, targets: Tensor, counts: Sequence[int]) -> Tensor:
+    """For each prompt, the sum over its `counts` targets."""
+    tokens = -functional.cross_entropy(logits.float(), targets.to(logits.device), reduction="none")
+    return torch.stack([own.sum() for own in tokens.split(list(counts))])
+
+
+@torch.no_grad()
+def logprobs_of(packer: Packer, prompts: Sequence[Prompt], store: FeatureStore | None) -> list[float]:
+    prompts = packer.model.processor.encode(prompts, store)
+    logits = packer.model(**packer.arrange(prompts)).logits
+    return answer_logprobs(logits, collation.targets(prompts), collation.target_counts(prompts)).tolist()

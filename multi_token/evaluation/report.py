@@ -10,10 +10,10 @@ import jinja2
 
 from multi_token.data.dataset import Conversations, last_learned
 from multi_token.data.tables import cell_of, column_key
+from multi_token.evaluation.metrics import Scores
 from multi_token.evaluation.predictions import Prediction
-from multi_token.evaluation.previews import Preview, preview
-from multi_token.evaluation.scores import Scores
 from multi_token.inputs.conversation import Item, items_of
+from multi_token.media.previews import Preview, preview
 from multi_token.media.source import Access
 
 MOST_ROWS, MEDIA_BYTES, _ITEMS_A_ROW = 200, 8_000_000, 4

@@ -10,18 +10,15 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from multi_token.checkpoints.formats import chat_templates
-from multi_token.checkpoints.formats.gguf_mmproj import write_mmproj
-from multi_token.checkpoints.formats.gguf_tokenizer import add_tokenizer
 from multi_token.errors import MultiTokenError
-from multi_token.exporting import llama_server, trials
-from multi_token.exporting.report import Export
-from multi_token.exporting.trials import Answer, Gap, Trial
-from multi_token.loading import precision
-from multi_token.loading.builder import DescribedModel
-from multi_token.loading.llama_cpp import conversion
-from multi_token.loading.llama_cpp.tensors import KINDS
-from multi_token.loading.resolve import ResolvedModel
+from multi_token.exporting import chat_templates, llama_server, trials
+from multi_token.exporting.trials import Answer, Export, Gap, Trial
+from multi_token.llama_cpp import conversion
+from multi_token.llama_cpp.conversion import KINDS
+from multi_token.llama_cpp.mmproj import write_mmproj
+from multi_token.llama_cpp.tokenizer import add_tokenizer
+from multi_token.loading import hardware
+from multi_token.loading.builder import DescribedModel, ResolvedModel
 from multi_token.modalities.image import Picture
 from multi_token.settings.loading import ExportSettings
 
@@ -78,7 +75,7 @@ def write(resolved: ResolvedModel, settings: ExportSettings, folder: Path) -> Ex
 
 
 def _write_files(resolved: ResolvedModel, files: list[Path], bits: int, *, with_cases: bool) -> list[_Case]:
-    model = DescribedModel.build(resolved, precision.for_export(32), torch.device("cpu"))
+    model = DescribedModel.build(resolved, hardware.for_export(32), torch.device("cpu"))
     cases = _cases(model) if with_cases else []
     prompter = model.processor.prompter
     for encoder in model.processor.encoders.values():

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import soundfile
@@ -120,3 +121,17 @@ def gap_of(trial: Trial, token_ids: int, differences: Tensor, ours: Answer) -> G
     """A shift of all logits changes nothing."""
     differences = differences - differences.mean()
     return Gap(trial.name, token_ids, float(differences.abs().max()), float(differences.std() / ours.logits.std()))
+
+
+@dataclass(frozen=True)
+class Export:
+    output_dir: Path
+    gaps: Sequence[Gap]  # From our own model, for each trial. There are none if it is unchecked.
+    usage: str
+    warnings: Sequence[str] = ()
+
+    def __str__(self) -> str:
+        checked = ["Against our own model, with", *(f"  {gap}" for gap in self.gaps)] if self.gaps else []
+        return "\n".join(
+            [f"Wrote {self.output_dir}.", *checked, *(f"warning: {one}" for one in self.warnings), self.usage]
+        )

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from multi_token.inference.blocks import BLOCK_SIZE
-from multi_token.inference.kv_cache import KeyValueStore
+from multi_token.inference.block_manager import BLOCK_SIZE
+from multi_token.inference.cache import KeyValueStore
 
 ATTENTION = "multi_token_flat"
 _HARMLESS = {"position_ids", "use_cache", "cache_position", "output_attentions", "output_router_logits", "return_dict"}

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from multi_token.inference.constraints import Constraint
+from multi_token.inference.structured import Constraint
 from multi_token.settings.sampling import SamplingOptions
 
 NOT_FINITE = -1  # Stands for the token of a row whose logits are not.

@@ -1,34 +1,48 @@
-"""Starts the fastest engine that gives the plain forward's logits."""
+"""Starts the fastest engine that gives the plain forward's logits, on a copy that shares the model's weights."""
 
+import contextlib
+import copy
+import functools
+import inspect
 import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from multi_token import compat
+from multi_token.digests import quick_checksum
 from multi_token.errors import MultiTokenError, summary
-from multi_token.inference import graphs, self_check
+from multi_token.inference import model_runner
 from multi_token.inference.attention import ATTENTION
 from multi_token.inference.backends.batching import BatchingEngine
-from multi_token.inference.backends.llama_cpp import LlamaCppEngine
 from multi_token.inference.backends.plain import PlainEngine
 from multi_token.inference.backends.vllm import VllmEngine
 from multi_token.inference.engine import Engine
-from multi_token.inference.runner import Runner
-from multi_token.inference.view import cut_indirections, view_of
-from multi_token.loading import devices, kernels
+from multi_token.inference.model_runner import Feed, Runner, group_feeds
+from multi_token.loading import hardware, kernels
 from multi_token.loading.builder import DescribedModel
-from multi_token.loading.llama_cpp.model import GgufLM
 from multi_token.modalities.pretrained import quiet_library
 from multi_token.model import MultimodalLM
 from multi_token.settings.serving import EngineSettings
 
 logger = logging.getLogger(__name__)
+_TEXT = "The quick brown fox jumps over the lazy dog, and then it counts from one to ten before it runs home again."
+_LENGTHS = (19, 9)
+_TABLES = ([2, 0], [1])  # The first crosses into another block.
+# For each step, the tokens of each probe: chunks, a chunk beside a single token, and singles.
+_STEPS = ((12, 0), (5, 3), (1, 4), (1, 1), (0, 1))
+BLOCKS = 3
 
 
 def create_engine(model: MultimodalLM, settings: EngineSettings) -> Engine:
     """The model is left as it is. The engine keeps alive only those of its weights that it still needs."""
-    if isinstance(model.lm, GgufLM):
-        return LlamaCppEngine(view_of(model), settings)
+    if hasattr(model.lm, "create_engine"):  # It is no torch model, and brings its own.
+        return model.lm.create_engine(view_of(model), settings)
     if settings.vllm_url:
         description = model.describe() if isinstance(model, DescribedModel) else None
         if description and description.adapter and not model.has_adapter:
@@ -52,16 +66,16 @@ def _checked_runner(view: MultimodalLM) -> Runner:
     runner, tolerance = Runner(view), _tolerance(view)
     if view.dtype == torch.float32 and view.device.type == "cpu" and not getattr(lm, "is_quantized", False):
         # Packed weights are a second copy, for as long as the model lives.
-        kernels.accelerate(lm, pack_weights=lm.get_memory_footprint() * 1.2 < devices.free_memory(view.device))
-    check = self_check.SelfCheck(view)
+        kernels.accelerate(lm, pack_weights=lm.get_memory_footprint() * 1.2 < hardware.free_memory(view.device))
+    check = SelfCheck(view)
     with quiet_library():
         lm.set_attn_implementation(ATTENTION)
     if compat.attention_name(lm) != ATTENTION:
         raise NotImplementedError("it has attention code of its own")
     cut_indirections([*check.layers, *check.attentions])
-    runner.resize(self_check.BLOCKS)
+    runner.resize(BLOCKS)
     _enforce(check.error(runner), tolerance)
-    if (record := graphs.recorder_for(view.device)) and _can_be_recorded(view) and not runner.routing:
+    if (record := model_runner.recorder_for(view.device)) and _can_be_recorded(view) and not runner.routing:
         try:
             _turn_graphs_on(runner, record, check, tolerance)
         except Exception as reason:
@@ -70,12 +84,12 @@ def _checked_runner(view: MultimodalLM) -> Runner:
     return runner
 
 
-def _turn_graphs_on(runner: Runner, record: graphs.Recorder, check: self_check.SelfCheck, tolerance: float) -> None:
+def _turn_graphs_on(runner: Runner, record: model_runner.Recorder, check: "SelfCheck", tolerance: float) -> None:
     """The fixed step is checked as it runs unrecorded, and its replays, on other inputs too, against that."""
-    runner.graphs = graphs.StepGraphs(runner.fixed_step, lambda step: step, runner.device)
+    runner.graphs = model_runner.StepGraphs(runner.fixed_step, lambda step: step, runner.device)
     _enforce(check.error(runner), tolerance)
     expected = check.all_logits(runner)
-    runner.graphs = graphs.StepGraphs(runner.fixed_step, record, runner.device)
+    runner.graphs = model_runner.StepGraphs(runner.fixed_step, record, runner.device)
     replayed = check.all_logits(runner)
     if runner.graphs.failed:
         runner.graphs = None
@@ -102,3 +116,132 @@ def _tolerance(view: MultimodalLM) -> float:
 def _enforce(error: float, tolerance: float) -> None:
     if not error <= tolerance:
         raise ArithmeticError(f"its results differ from the plain forward's by {error:.2%}")
+
+
+def view_of(model: MultimodalLM) -> MultimodalLM:
+    """The same weights in evaluation mode, under modules and a configuration that may be changed freely."""
+    lm = _copy_structure(model.lm, {})
+    return MultimodalLM(lm, model.named_projectors(), model.processor)
+
+
+def _copy_structure(module: nn.Module, configs: dict[int, object]) -> nn.Module:
+    children = dict(module.named_children())
+    if not children and next(module.parameters(), None) is not None:
+        return module  # A layer of weights. Quantised ones keep state beside them, which must not be split.
+    twin = compat.shallow_copy(module)
+    twin.training = False
+    if isinstance(config := vars(module).get("config"), PreTrainedConfig):
+        vars(twin)["config"] = copy.deepcopy(config, configs)
+    for name, child in children.items():
+        compat.replace_child(twin, name, _copy_structure(child, configs))
+    return twin
+
+
+def cut_indirections(layers: Iterable[nn.Module]) -> None:
+    """For a view's layers, which no longer change: children are found directly, and `forward` loses its decorators."""
+    for layer in layers:
+        vars(layer).update(layer.named_children())
+        vars(layer).setdefault("forward", inspect.unwrap(type(layer).forward).__get__(layer))
+
+
+def state_of(model: MultimodalLM) -> object:
+    """Differs once a view, with its packed weights and caches, would no longer answer as the model does."""
+    adapters = [
+        (layer.disable_adapters, layer.merged, *layer.active_adapters, *getattr(layer, "scaling", {}).values())
+        for layer in model.lm.modules()
+        if isinstance(layer, BaseTunerLayer)
+    ]
+    frozen = [encoder for encoder in model.processor.encoders.values() if encoder.tuning and not encoder.learns]
+    tuned = [weight for encoder in frozen for weight in encoder.all_networks().parameters()]
+    return (
+        id(model.lm),
+        model.processor,
+        model.processor.context,
+        adapters,
+        quick_checksum([*model.parameters(), *tuned]),
+    )
+
+
+class SelfCheck:
+    def __init__(self, view: MultimodalLM) -> None:
+        """Runs the plain forward, so make it before the attention is replaced."""
+        ids = view.processor.prompter.tokenizer.encode(_TEXT) * sum(_LENGTHS)
+        self.probes = ids[: _LENGTHS[0]], ids[3 : 3 + _LENGTHS[1]]
+        modules = list(view.lm.modules())
+        self.layers = [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
+        self.attentions = [module for module in modules if type(module).__name__.endswith("Attention")]
+        seen: defaultdict[nn.Module, list[Tensor]] = defaultdict(list)
+        with self._watching(
+            lambda layer, states: seen[layer].append(states[0]), lambda own, states: seen[own].append(states[0])
+        ):
+            logits = [
+                view(torch.tensor([probe], device=view.device), use_cache=False).logits[0] for probe in self.probes
+            ]
+        self.logits = torch.cat(logits)
+        self.states = {module: torch.cat(parts) for module, parts in seen.items()}
+
+    def error(self, runner: Runner) -> float:
+        """The relative error of the layer that is furthest off."""
+        errors: defaultdict[object, list[Tensor]] = defaultdict(list)
+        for feeds in self._steps():
+            ordered = feeds if runner.graphs else [feed for group in group_feeds(feeds) for feed in group]
+            rows = torch.tensor([row for feed in ordered for row in _rows_of(feed)])
+
+            def compare(module: nn.Module, states: Tensor, rows: Tensor = rows) -> None:
+                errors[module].append(_relative(states[0, : len(rows)], self.states[module][rows]))
+
+            def replace(layer: nn.Module, states: Tensor, rows: Tensor = rows) -> Tensor:
+                if layer is self.layers[0]:
+                    compare(layer, states)
+                padded = rows[torch.arange(states.shape[1]).clamp(max=len(rows) - 1)]  # As a fixed step pads.
+                return self.states[layer][padded][None].to(states.device)
+
+            with self._watching(replace, compare):
+                logits = runner.forward(feeds).float()
+            expected = self.logits[[_rows_of(feed)[-1] for feed in feeds]].float()
+            # A shift of all logits changes nothing. They come a whole layer after the last input that was replaced.
+            errors["logits"].append(_relative(logits - logits.mean(-1, True), expected - expected.mean(-1, True)) / 4)
+        return float(torch.stack([torch.cat(parts).square().mean().sqrt().cpu() for parts in errors.values()]).max())
+
+    def all_logits(self, runner: Runner) -> Tensor:
+        return torch.cat([runner.forward(feeds).float() for feeds in self._steps()])
+
+    def _steps(self) -> Iterator[list[Feed]]:
+        cached = [0, 0]
+        for counts in _STEPS:
+            yield [
+                Feed(_TABLES[n], cached[n], self.probes[n][cached[n] : cached[n] + counts[n]])
+                for n in (0, 1)
+                if counts[n]
+            ]
+            cached = [cached[n] + counts[n] for n in (0, 1)]
+
+    @contextlib.contextmanager
+    def _watching(
+        self, on_input: Callable[[nn.Module, Tensor], Tensor | None], on_output: Callable[[nn.Module, Tensor], None]
+    ) -> Iterator[None]:
+        """Shows each layer's input, which may be replaced, and each attention's output."""
+        with contextlib.ExitStack() as hooks:
+            for layer in self.layers:
+                hooks.enter_context(layer.register_forward_pre_hook(functools.partial(_before, on_input)))
+            for attention in self.attentions:
+                hooks.enter_context(attention.register_forward_hook(lambda own, _, output: on_output(own, output[0])))
+            yield
+
+
+def _before(
+    on_input: Callable[[nn.Module, Tensor], Tensor | None], layer: nn.Module, inputs: tuple[Tensor, ...]
+) -> tuple[Tensor, ...] | None:
+    replaced = on_input(layer, inputs[0])
+    return None if replaced is None else (replaced, *inputs[1:])
+
+
+def _rows_of(feed: Feed) -> list[int]:
+    """In the plain forward's states, where the second probe follows the first."""
+    first = 0 if feed.table == _TABLES[0] else _LENGTHS[0]
+    return list(range(first + feed.past_length, first + feed.end))
+
+
+def _relative(found: Tensor, expected: Tensor) -> Tensor:
+    found, expected = found.float(), expected.to(found.device).float()
+    return (found - expected).norm(dim=-1) / (expected.norm(dim=-1) + 1e-20)

@@ -1,6 +1,8 @@
 """Keeps encoded features on disk, so that each item is encoded once across epochs, runs and ranks."""
 
 import contextlib
+import gzip
+import json
 import logging
 import os
 import shutil
@@ -19,6 +21,7 @@ from multi_token.settings.data import CacheSettings
 logger = logging.getLogger(__name__)
 DEFAULT_GB = 20
 _KEEP_FREE_BYTES = 2 * 1024**3  # For checkpoints.
+Length = tuple[int, str | None]  # An item's rows of features, and its note.
 
 
 def cache_folder(name: str) -> Path:
@@ -117,3 +120,30 @@ class FeatureCache:
         self._allowance = room // self.writers
         if self._allowance < needed:
             raise OSError("it has reached --feature_cache_gb, or the disk is nearly full")
+
+
+class KnownLengths:
+    """By the items' keys, which cover their content and their decoders. A damaged file is an empty one."""
+
+    def __init__(self, file: Path) -> None:
+        self.file = file
+        self.seen: dict[str, Length] = {}
+        self._earlier: dict[str, Length] = {}
+        with contextlib.suppress(OSError, EOFError, ValueError, zlib.error):
+            self._earlier = {
+                key: (rows, note) for key, (rows, note) in json.loads(gzip.decompress(file.read_bytes())).items()
+            }
+
+    def get(self, key: str) -> Length | None:
+        if key in self._earlier:
+            self.seen[key] = self._earlier[key]
+        return self.seen.get(key)
+
+    def save(self) -> None:
+        """Only those that were seen, so that the file never outgrows its dataset."""
+        if self.seen and self.seen.keys() != self._earlier.keys():
+            partial = self.file.with_name(uuid.uuid4().hex)
+            with contextlib.suppress(OSError):  # The feature cache warns of a folder that cannot be written.
+                partial.parent.mkdir(parents=True, exist_ok=True)
+                partial.write_bytes(gzip.compress(json.dumps(self.seen).encode(), 1))
+                partial.replace(self.file)

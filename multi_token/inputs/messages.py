@@ -9,8 +9,17 @@ from dataclasses import dataclass, replace
 from PIL import Image
 
 from multi_token.errors import InputError, quoted, suggestion
-from multi_token.inputs.conversation import Conversation, Item, Role, Turn, items_of, with_items
-from multi_token.inputs.tools import ToolCall, parse_calls, parse_tools
+from multi_token.inputs.conversation import (
+    Conversation,
+    Item,
+    Role,
+    ToolCall,
+    Turn,
+    items_of,
+    parse_calls,
+    parse_tools,
+    with_items,
+)
 from multi_token.media.excerpt import TIME_KEYS
 from multi_token.media.source import ITEM_KEYS
 from multi_token.modalities.base import Modality

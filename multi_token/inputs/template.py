@@ -11,10 +11,9 @@ from tokenizers import AddedToken, Tokenizer, normalizers
 from transformers import PreTrainedTokenizerBase
 
 from multi_token.errors import InputError
-from multi_token.inputs.answers import Answer, last_answer
 from multi_token.inputs.conversation import items_of
 from multi_token.inputs.prompt import IGNORE, Media, Prompt, Span
-from multi_token.inputs.rendering import DROPPED_MEDIA, Renderer, Turns
+from multi_token.inputs.rendering import DROPPED_MEDIA, Answer, Renderer, Turns, last_answer
 from multi_token.modalities.base import ModalitySettings
 from multi_token.modalities.segments import FeatureRows
 

@@ -14,8 +14,8 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from multi_token.errors import MultiTokenError
-from multi_token.loading import memory, products
-from multi_token.loading.products import Matrix, Part
+from multi_token.loading import hardware, linear_kernels
+from multi_token.loading.linear_kernels import Matrix, Part
 
 # Layers that read the same input, and so can be one product.
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
@@ -61,7 +61,7 @@ class PackedExperts(nn.Module):
         super().__init__()
         self.activation = stock.get_submodule("act_fn")
         self.products = [
-            [products.make_product(Matrix(Part(weight)), None, bits) for weight in pair]
+            [linear_kernels.make_product(Matrix(Part(weight)), None, bits) for weight in pair]
             for pair in zip(stock.get_parameter("gate_up_proj"), stock.get_parameter("down_proj"), strict=True)
         ]
 
@@ -128,7 +128,7 @@ def _all_groups(parent: nn.Module) -> Iterator[tuple[nn.Module, tuple[str, ...]]
 def _swap_group(parent: nn.Module, names: tuple[str, ...], bits: int, release: bool) -> None:
     layers = [getattr(parent, name) for name in names]
     bias = None if layers[0].bias is None else torch.cat([layer.bias.detach().float() for layer in layers])
-    product = products.make_product(Matrix(*map(part_of, layers)), bias, bits)
+    product = linear_kernels.make_product(Matrix(*map(part_of, layers)), bias, bits)
     shared = _SharedProduct(product, [layer.out_features for layer in layers])
     for index, (name, layer) in enumerate(zip(names, layers, strict=True)):
         kernel = (
@@ -136,7 +136,7 @@ def _swap_group(parent: nn.Module, names: tuple[str, ...], bits: int, release: b
         )
         setattr(parent, name, kernel)
         if release:
-            memory.release(layer.weight)
+            hardware.release(layer.weight)
 
 
 def _swap_linears(lm: nn.Module, bits: int, *, release: bool) -> None:
@@ -148,11 +148,11 @@ def _swap_linears(lm: nn.Module, bits: int, *, release: bool) -> None:
 
 
 def _swap_experts(lm: nn.Module, bits: int) -> None:
-    for name in [name for name, module in lm.named_modules() if memory.is_plain_experts(module)]:
+    for name in [name for name, module in lm.named_modules() if hardware.is_plain_experts(module)]:
         stock = lm.get_submodule(name)
         lm.set_submodule(name, PackedExperts(stock, bits))
         for weight in stock.parameters():
-            memory.release(weight)
+            hardware.release(weight)
 
 
 def _rms_norm(weight: Tensor, epsilon: float) -> Function:
@@ -200,7 +200,7 @@ def compact(lm: PreTrainedModel, bits: int) -> PreTrainedModel:
     It takes one layer at a time. The model that was given is used up.
     """
     stock = lm.get_base_model() if hasattr(lm, "get_base_model") else lm
-    with products.fbgemm_engine():
+    with linear_kernels.fbgemm_engine():
         if is_linear(getattr(stock, "lm_head", stock)):  # Its rounding would go straight into the logits.
             _swap_group(stock, ("lm_head",), 8 if bits == 4 else max(bits, 16), release=_owns_its_weights(stock))
         _narrow_embeddings(stock)
@@ -229,7 +229,7 @@ def accelerate(lm: PreTrainedModel, *, pack_weights: bool) -> None:
     """Speeds up a view of a float32 model. Packing merges any adapter."""
     _swap_norms(lm)
     if pack_weights and torch.backends.mkldnn.is_available():
-        with products.fbgemm_engine():
+        with linear_kernels.fbgemm_engine():
             _swap_linears(lm, 32, release=False)
     _swap_mlps(lm)
 

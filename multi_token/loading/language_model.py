@@ -17,10 +17,9 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from multi_token import compat
 from multi_token.errors import MultiTokenError, require_package, summary
-from multi_token.loading import finished_models, kernels, memory
+from multi_token.loading import hardware, kernels, native
 from multi_token.loading.description import Base, ModelDescription
-from multi_token.loading.llama_cpp.cache import run_in_llama_cpp
-from multi_token.loading.precision import Precision
+from multi_token.loading.hardware import Precision
 from multi_token.modalities import pretrained
 
 logger = logging.getLogger(__name__)
@@ -40,7 +39,7 @@ def read_config(description: ModelDescription) -> PreTrainedConfig:
                 f"The checkpoint needs a base whose {wrong[0]} is {pinned.get(wrong[0])}, and {name} is not one."
             )
         config = AutoConfig.for_model(**pinned)
-    if not finished_models.is_causal(config) and not _is_split(description, config):
+    if not native.is_causal(config) and not _is_split(description, config):
         raise MultiTokenError(f"{name} is a {config.model_type} model, not a causal language model such as Llama.")
     return config
 
@@ -56,7 +55,7 @@ def load_base(
     is_narrowed = precision.storage == "gguf" or (precision.storage == "kernels" and precision.bits < 32)
     is_converted_later = is_narrowed or precision.shards > 1
     dtype = "auto" if is_converted_later else precision.dtype
-    options = {"config": config, "dtype": dtype, **memory.place_model(empty, precision, device)}
+    options = {"config": config, "dtype": dtype, **hardware.place_model(empty, precision, device)}
     if device.type == "cpu":
         options["use_kernels"] = False  # The hub has none for a CPU, and looking for them costs time at every call.
     if precision.storage == "bitsandbytes":
@@ -66,7 +65,7 @@ def load_base(
             load_in_8bit=precision.bits == 8,
             bnb_4bit_quant_type="nf4",
             bnb_4bit_compute_dtype=precision.dtype,
-            llm_int8_skip_modules=["lm_head", *(f"model.{name}" for name in finished_models.PROJECTOR_MODULES)],
+            llm_int8_skip_modules=["lm_head", *(f"model.{name}" for name in native.PROJECTOR_MODULES)],
         )
     (name, revision), what = description.weights_source, "a language model"
     model, report = pretrained.load_part(loader, name, revision, what=what, output_loading_info=True, **options)
@@ -86,14 +85,14 @@ def take_lm(base: PreTrainedModel, description: ModelDescription) -> tuple[PreTr
     """The LM without its adapter, and the base's own projector if it has one."""
     if not _is_split(description, base.config):
         return base, {}
-    return finished_models.split_model(base, min(description.base_projectors, default="image"))
+    return native.split_model(base, min(description.base_projectors, default="image"))
 
 
 def finish_lm(lm: PreTrainedModel, description: ModelDescription, precision: Precision) -> PreTrainedModel:
     """Puts the adapter on, merges it, and narrows the weights, as far as each is asked for."""
     lm = description.adapter.attach_to(lm) if description.adapter else lm
-    if precision.storage == "gguf":
-        return run_in_llama_cpp(lm, description, precision)
+    if precision.convert:
+        return precision.convert(lm, description)
     if precision.storage != "kernels":
         return lm.merge_and_unload() if description.adapter and precision.merge_adapter else lm
     try:
@@ -132,4 +131,4 @@ def checked_base(lm: PreTrainedModel, description: ModelDescription) -> Base:
 def _is_split(description: ModelDescription, config: PreTrainedConfig) -> bool:
     """Some finished models also load as plain language models, and are used so unless their own sense is wanted."""
     wants_its_sense = any(spec.builder.startswith("spliced:") for spec in description.modalities)
-    return finished_models.is_finished_model(config) and (wants_its_sense or not finished_models.is_causal(config))
+    return native.is_finished_model(config) and (wants_its_sense or not native.is_causal(config))

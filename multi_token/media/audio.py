@@ -10,10 +10,10 @@ import soxr
 
 from multi_token.errors import InputError
 from multi_token.media import limits
-from multi_token.media.channels import Downmix
 from multi_token.media.excerpt import Excerpt
 
 Block = tuple[np.ndarray, int]  # Mono samples and their rate.
+_CANCELLED = 0.1  # Of the energy that the average of unrelated channels would have.
 
 
 def decode_audio(content: object, rate: int) -> np.ndarray:
@@ -94,3 +94,22 @@ def _join(blocks: Iterable[Block], rate: int, excerpt: Excerpt | None = None) ->
         raise InputError("the audio is empty")
     waveform = np.concatenate(pieces)
     return np.pad(waveform[:length], (0, max(0, length - len(waveform))))
+
+
+class Downmix:
+    """Averages the channels. Where they have so far cancelled out, as in miswired stereo, it first aligns them."""
+
+    def __init__(self) -> None:
+        self.products = np.zeros((0, 0))
+
+    def __call__(self, block: np.ndarray) -> np.ndarray:
+        """(samples, channels) in, (samples,) out."""
+        channels = block.shape[1]
+        if not 1 < channels <= 64 or not np.isfinite(block).all():
+            return block.mean(axis=1)
+        wide = block.astype(np.float64)
+        self.products = wide.T @ wide + (self.products if len(self.products) == channels else 0)
+        if self.products.sum() < _CANCELLED * self.products.trace():
+            reference = int(np.argmax(self.products.diagonal() > self.products.diagonal().max() / 2))
+            block = np.where(self.products[reference] < 0, -block, block)
+        return block.mean(axis=1)

@@ -12,7 +12,7 @@ from PIL import Image
 
 from multi_token.errors import InputError, summary
 from multi_token.media import limits
-from multi_token.media.channels import Downmix
+from multi_token.media.audio import Downmix
 from multi_token.media.excerpt import Excerpt
 
 try:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import json
 import os
 import unicodedata
@@ -12,18 +13,20 @@ from typing import TYPE_CHECKING, cast
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
+from multi_token.digests import file_digest
 from multi_token.errors import AccessError, InputError, MissingFileError, quoted, summary
 from multi_token.media import limits
-from multi_token.media.data_uri import read_data_uri
 from multi_token.media.excerpt import TIME_KEYS, Excerpt, read_times
-from multi_token.media.fetch import fetch
+from multi_token.media.urls import fetch, read_data_uri
+from multi_token.media.video import Clip
 
 if TYPE_CHECKING:
     from datasets import Dataset
-
 _NOT_FILES = ("data:", "http://", "https://")
 ITEM_KEYS = frozenset({"path", "url", "bytes", "array", "sampling_rate", "dataset_args", "idx", *TIME_KEYS})
 
@@ -168,3 +171,35 @@ def describe(item: object) -> str:
     if isinstance(item, os.PathLike | str) and not str(item).startswith("data:"):
         return f" ({quoted(str(item))})"
     return ""
+
+
+def content_hash(content: object) -> str:
+    """SHA-256 of everything that can change how content decodes: its type, shape, rate and values."""
+    if isinstance(content, bytes):
+        described, data = "bytes", content
+    elif isinstance(content, Clip):
+        return content_hash([content.frames, content.times])
+    elif isinstance(content, Excerpt):
+        whole = file_digest(content.source) if isinstance(content.source, Path) else content_hash(content.source)
+        described = f"excerpt {content.start} {content.end}"
+        data = whole.encode()
+    elif isinstance(content, Image.Image):
+        layout = (content.mode, content.size, content.getpalette(None), content.getexif().get(0x0112))
+        described = repr((layout, content.info.get("transparency"), content.info.get("icc_profile")))
+        data = content.tobytes()
+    elif hasattr(content, "__array__"):
+        array = np.asarray(content)
+        described = f"array {array.dtype} {array.shape}"
+        data = array.tobytes()
+    else:
+        described = "value"
+        data = json.dumps(content, sort_keys=True, default=_hash_of_part).encode()
+    digest = hashlib.sha256(described.encode() + b"\0")
+    digest.update(data)
+    return digest.hexdigest()
+
+
+def _hash_of_part(part: object) -> str:
+    if isinstance(part, bytes | Image.Image) or hasattr(part, "__array__"):
+        return content_hash(part)
+    raise InputError(f"a {type(part).__name__} is not a media item. Give a path, a URL, bytes or an array")

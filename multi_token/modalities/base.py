@@ -1,7 +1,11 @@
 """The contract that every modality keeps."""
 
 import copy
+import functools
+import inspect
+import math
 import os
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,18 +14,21 @@ from typing import ClassVar, Generic, Literal, Self, TypeVar, cast
 import torch
 from pydantic import ConfigDict, Field
 from torch import Tensor, nn
+from torch.nn import functional
 
+from multi_token.digests import digest, path_digest
 from multi_token.media.audio import decode_audio
 from multi_token.media.image import decode_image
 from multi_token.media.source import Access
 from multi_token.media.video import Clip, decode_clip
-from multi_token.modalities.fingerprint import digest, path_digest, plugin_code_digest
-from multi_token.modalities.projectors import ProjectorSettings
 from multi_token.modalities.segments import FeatureRows, Markup, Segment
+from multi_token.projectors import ProjectorSettings
 from multi_token.settings.base import added_field
 
 Decoded = TypeVar("Decoded")  # What `decode` makes and `encode` takes.
 MediaType = Literal["image", "audio", "video", "text", "vector", "signal", "file", "value"]
+_PACKAGE = Path(__file__).parents[1]
+_NOT_PLUGINS = {"multi_token", *sys.stdlib_module_names}
 
 
 class ModalitySettings(ProjectorSettings):
@@ -185,3 +192,37 @@ class Modality(ABC, Generic[Decoded]):
                 values[name] = path_digest(Path(value))
         pooled = self.settings.tokens if self.settings.pooling == "adaptive" else None
         return type(self).__qualname__, sorted(values.items()), pooled, plugin_code_digest(type(self))
+
+
+@functools.cache
+def own_code_digest() -> str:
+    """Of our decoders and modalities, so that an upgrade leaves no stale features in use."""
+    files = [*_PACKAGE.glob("media/*.py"), *_PACKAGE.glob("modalities/*.py")]
+    return digest(sorted(map(path_digest, files)))
+
+
+def plugin_code_digest(modality: type) -> str:
+    """Of the files that define the methods of a modality's own classes."""
+    classes = [one for one in modality.__mro__ if one.__module__.partition(".")[0] not in _NOT_PLUGINS]
+    methods = [member for one in classes for member in vars(one).values() if inspect.isfunction(member)]
+    files = {Path(inspect.unwrap(method).__code__.co_filename) for method in methods}
+    return digest(sorted(path_digest(file) for file in files if file.is_file()))
+
+
+def pool(rows: Tensor, settings: ModalitySettings, *, grid: tuple[int, int] | None = None) -> Tensor:
+    """Pools (rows, features) along the sequence, or over a `grid` of patches."""
+    if settings.pooling == "none":
+        return rows
+    if settings.pooling != "adaptive":
+        return rows.mean(0, keepdim=True) if settings.pooling == "mean" else rows[:1]
+    tokens, columns = settings.tokens or 1, rows.T.cpu()  # MPS pools adaptively only by whole factors.
+    if not grid:
+        return functional.adaptive_avg_pool1d(columns, tokens).T
+    height = max(side for side in range(1, math.isqrt(tokens) + 1) if tokens % side == 0)
+    height = tokens // height if grid[0] > grid[1] else height
+    patches = columns.unflatten(1, grid)
+    return functional.adaptive_avg_pool2d(patches, (height, tokens // height)).flatten(1).T
+
+
+def pooled_rows(rows: int, settings: ModalitySettings) -> int:
+    return {"none": rows, "adaptive": settings.tokens or 1}.get(settings.pooling, 1)

@@ -12,9 +12,8 @@ from transformers import AutoTokenizer, PreTrainedModel
 from multi_token.errors import InputError, MultiTokenError
 from multi_token.media import limits
 from multi_token.media.source import Access
-from multi_token.modalities.base import ModalitySettings
-from multi_token.modalities.encoder_modality import EncoderModality
-from multi_token.modalities.pooling import pool, pooled_rows
+from multi_token.modalities.base import ModalitySettings, pool, pooled_rows
+from multi_token.modalities.towers import EncoderModality
 from multi_token.settings.text import decode_text
 
 _CHUNKS_A_BATCH = 16

@@ -1,9 +1,10 @@
-"""Pictures, through any image encoder: CLIP, SigLIP, DINOv2, ViT and others."""
+"""Pictures, whole or in tiles, through any image encoder: CLIP, SigLIP, DINOv2, ViT and others."""
 
 import itertools
 import logging
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import ClassVar, Literal, Self
 
 import numpy as np
@@ -16,18 +17,70 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor  #
 
 from multi_token.errors import MultiTokenError
 from multi_token.media.image import ENOUGH_PIXELS, decode_image
-from multi_token.modalities import pretrained, tiles
-from multi_token.modalities.base import Decoded, MediaType, Modality, ModalitySettings
-from multi_token.modalities.encoder_modality import EncoderModality
-from multi_token.modalities.pooling import pool, pooled_rows
+from multi_token.modalities import pretrained
+from multi_token.modalities.base import Decoded, MediaType, Modality, ModalitySettings, pool, pooled_rows
 from multi_token.modalities.segments import FeatureRows, Markup, Segment
+from multi_token.modalities.towers import EncoderModality
 from multi_token.settings.base import added_field
 
+_BARS = (122, 116, 104)
 logger = logging.getLogger(__name__)
 _MOST_EXTRA_TOKENS = 16
 _PICTURES_A_BATCH = 16
 _TRIAL = Image.linear_gradient("L").resize((64, 48)).convert("RGB")
 _SMOL_SEPARATOR = "<fake_token_around_image>"
+
+
+@dataclass(frozen=True)
+class Tiles:
+    pixels: list[np.ndarray]  # Row by row, and then the overview.
+    rows: int
+    columns: int
+
+
+def choose_grid(size: tuple[int, int], tile: tuple[int, int], max_tiles: int) -> tuple[int, int]:
+    """The fewest rows and columns of tiles that shrink the picture least. Sizes are (width, height)."""
+
+    def kept_share(grid: tuple[int, int]) -> float:
+        across = min(1, grid[1] * tile[0] / size[0])
+        down = min(1, grid[0] * tile[1] / size[1])
+        return round(min(across, down), 2)
+
+    grids = [(rows, columns) for rows in range(1, max_tiles + 1) for columns in range(1, max_tiles // rows + 1)]
+    return max(grids, key=lambda grid: (kept_share(grid), -math.prod(grid)))
+
+
+def cut(image: Image.Image, tile: tuple[int, int], rows: int, columns: int) -> list[Image.Image]:
+    width, height = tile
+    whole = image.resize((columns * width, rows * height), Image.Resampling.BICUBIC)
+    return [
+        whole.crop((column * width, row * height, (column + 1) * width, (row + 1) * height))
+        for row in range(rows)
+        for column in range(columns)
+    ]
+
+
+def letterboxed(image: Image.Image, size: tuple[int, int]) -> Image.Image:
+    """Rounds in float32, since llama.cpp does, and one row of pixels more would move every patch."""
+    sides = np.array(image.size, np.float32)
+    width, height = np.minimum(np.ceil(sides * (np.array(size, np.float32) / sides).min()), size).astype(int).tolist()
+    boxed = Image.new("RGB", size, _BARS)
+    boxed.paste(
+        image.resize((width, height), Image.Resampling.BICUBIC), ((size[0] - width) // 2, (size[1] - height) // 2)
+    )
+    return boxed
+
+
+def lay_out_tiles(rows: int, columns: int, each: int, *, separator: str | None) -> list[Segment]:
+    """All that stands before the overview. With a `separator`, in the form of SmolVLM's family."""
+    segments: list[Segment] = []
+    for row in range(rows):
+        for column in range(columns):
+            first = (row * columns + column) * each
+            label = f"{separator}<row_{row + 1}_col_{column + 1}>" if separator else f"[{row + 1},{column + 1}]"
+            segments += [Markup(label), FeatureRows(first, first + each)]
+        segments.append(Markup("\n"))
+    return [*segments, Markup("\n" if separator else "[all]")]
 
 
 def load_image_processor(encoder: object, revision: object) -> BaseImageProcessor:
@@ -130,7 +183,7 @@ class PatchModality(EncoderModality[Decoded]):
         return self.settings.grid or square
 
 
-class Picture(PatchModality[np.ndarray | tiles.Tiles]):
+class Picture(PatchModality[np.ndarray | Tiles]):
     """Pooling and `tokens` apply to each tile."""
 
     settings: PictureSettings
@@ -143,24 +196,24 @@ class Picture(PatchModality[np.ndarray | tiles.Tiles]):
         outputs = load_image_processor(values["encoder"], values["revision"]).model_input_names
         return ShapedPicture if cls is Picture and "spatial_shapes" in outputs else cls
 
-    def decode(self, content: object) -> np.ndarray | tiles.Tiles:
+    def decode(self, content: object) -> np.ndarray | Tiles:
         max_tiles = self.settings.max_tiles
         image = decode_image(content, enough_pixels=max(ENOUGH_PIXELS, 4 * max_tiles * math.prod(self.tile_size)))
         if max_tiles > 1 and self.tiles_itself:
             return self._own_tiles(image)
-        rows, columns = tiles.choose_grid(image.size, self.tile_size, max_tiles)
-        overview = self.pixels(tiles.letterboxed(image, self.tile_size) if self.settings.letterbox else image)
+        rows, columns = choose_grid(image.size, self.tile_size, max_tiles)
+        overview = self.pixels(letterboxed(image, self.tile_size) if self.settings.letterbox else image)
         if rows * columns == 1:
             return overview
         as_cut = {name: False for name in ("do_resize", "do_center_crop") if getattr(self.image_processor, name, False)}
-        parts = [self._process(part, **as_cut)[0][0] for part in tiles.cut(image, self.tile_size, rows, columns)]
-        return tiles.Tiles([*parts, overview], rows, columns)
+        parts = [self._process(part, **as_cut)[0][0] for part in cut(image, self.tile_size, rows, columns)]
+        return Tiles([*parts, overview], rows, columns)
 
-    def count_rows(self, item: np.ndarray | tiles.Tiles) -> int:
-        return self.rows * (len(item.pixels) if isinstance(item, tiles.Tiles) else 1)
+    def count_rows(self, item: np.ndarray | Tiles) -> int:
+        return self.rows * (len(item.pixels) if isinstance(item, Tiles) else 1)
 
-    def note(self, item: np.ndarray | tiles.Tiles) -> str | None:
-        return f"{item.rows} {item.columns}" if isinstance(item, tiles.Tiles) else None
+    def note(self, item: np.ndarray | Tiles) -> str | None:
+        return f"{item.rows} {item.columns}" if isinstance(item, Tiles) else None
 
     def lay_out(self, rows: int, note: str | None) -> list[Segment]:
         if note is None:
@@ -172,12 +225,12 @@ class Picture(PatchModality[np.ndarray | tiles.Tiles]):
             Markup(self.settings.after),
         ]
         return [
-            *tiles.lay_out_tiles(down, across, self.rows, separator=_SMOL_SEPARATOR if self.tiles_itself else None),
+            *lay_out_tiles(down, across, self.rows, separator=_SMOL_SEPARATOR if self.tiles_itself else None),
             *overview,
         ]
 
-    def encode(self, items: list[np.ndarray | tiles.Tiles]) -> list[Tensor]:
-        return self.encode_groups([item.pixels if isinstance(item, tiles.Tiles) else [item] for item in items])
+    def encode(self, items: list[np.ndarray | Tiles]) -> list[Tensor]:
+        return self.encode_groups([item.pixels if isinstance(item, Tiles) else [item] for item in items])
 
     @property
     def tiles_itself(self) -> bool:
@@ -188,12 +241,12 @@ class Picture(PatchModality[np.ndarray | tiles.Tiles]):
         """What SmolVLM's processor scales a picture to: as many tiles a side as `max_tiles` allows."""
         return min(self.image_processor.size["longest_edge"], math.isqrt(self.settings.max_tiles) * self.tile_size[0])
 
-    def _own_tiles(self, image: Image.Image) -> np.ndarray | tiles.Tiles:
+    def _own_tiles(self, image: Image.Image) -> np.ndarray | Tiles:
         pixels, output = self._process(
             image, do_image_splitting=True, size={"longest_edge": self.tiled_edge}, return_row_col_info=True
         )
         rows, columns = (int(np.asarray(output[name]).item()) for name in ("rows", "cols"))
-        return tiles.Tiles(list(pixels), rows, columns) if rows else pixels[0]
+        return Tiles(list(pixels), rows, columns) if rows else pixels[0]
 
 
 class ShapedPicture(EncoderModality[dict[str, Tensor]]):

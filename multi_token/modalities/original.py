@@ -12,13 +12,12 @@ from transformers import AutoFeatureExtractor, AutoModel
 from multi_token import compat
 from multi_token.media.image import decode_image
 from multi_token.media.video import Clip, decode_clip, evenly_spaced
+from multi_token.modalities.audio import Clap
 from multi_token.modalities.base import ModalitySettings
-from multi_token.modalities.clap import Clap
 from multi_token.modalities.document import Document
-from multi_token.modalities.encoder_modality import EncoderModality
-from multi_token.modalities.image import Picture
+from multi_token.modalities.image import Picture, Tiles
 from multi_token.modalities.imagebind import ImageBind
-from multi_token.modalities.tiles import Tiles
+from multi_token.modalities.towers import EncoderModality
 from multi_token.modalities.video import XClip
 
 logger = logging.getLogger(__name__)

@@ -15,8 +15,7 @@ from torch.nn import functional
 from multi_token.errors import InputError, MultiTokenError, quoted
 from multi_token.media import limits
 from multi_token.media.source import Access
-from multi_token.modalities.base import Modality, ModalitySettings
-from multi_token.modalities.pooling import pool, pooled_rows
+from multi_token.modalities.base import Modality, ModalitySettings, pool, pooled_rows
 from multi_token.modalities.vector import read_array, read_npy, read_numbers
 from multi_token.settings.text import decode_text
 

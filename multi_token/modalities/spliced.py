@@ -15,8 +15,8 @@ from multi_token.errors import TooLargeError
 from multi_token.media.audio import decode_audio
 from multi_token.media.image import decode_image
 from multi_token.modalities.base import MediaType, ModalitySettings
-from multi_token.modalities.encoder_modality import EncoderModality
 from multi_token.modalities.segments import FeatureRows, Markup, Segment
+from multi_token.modalities.towers import EncoderModality
 
 
 def language_model_path(model: PreTrainedModel) -> str:

@@ -14,8 +14,7 @@ from torch import Tensor
 from multi_token.errors import InputError, MultiTokenError, summary
 from multi_token.media import limits
 from multi_token.media.source import Access
-from multi_token.modalities.base import Modality, ModalitySettings
-from multi_token.modalities.pooling import pool, pooled_rows
+from multi_token.modalities.base import Modality, ModalitySettings, pool, pooled_rows
 from multi_token.settings.text import parse_json
 
 

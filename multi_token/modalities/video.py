@@ -17,11 +17,10 @@ from transformers.models.auto.image_processing_auto import get_image_processor_c
 from multi_token.errors import MultiTokenError
 from multi_token.media.video import Clip, decode_clip, has_sound
 from multi_token.modalities import pretrained, towers
-from multi_token.modalities.base import MediaType, Modality, ModalitySettings
-from multi_token.modalities.encoder_modality import EncoderModality, encoder_config
+from multi_token.modalities.base import MediaType, Modality, ModalitySettings, pool
 from multi_token.modalities.image import PatchModality, PatchSettings, PixelSettings, load_image_processor
-from multi_token.modalities.pooling import pool
 from multi_token.modalities.segments import FeatureRows, Markup, Segment
+from multi_token.modalities.towers import EncoderModality, encoder_config
 from multi_token.settings.base import added_field
 from multi_token.settings.text import read_json_object
 

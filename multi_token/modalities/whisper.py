@@ -18,10 +18,9 @@ from transformers import (
 
 from multi_token import compat
 from multi_token.errors import MultiTokenError
-from multi_token.modalities.base import ModalitySettings
-from multi_token.modalities.encoder_modality import EncoderModality
-from multi_token.modalities.pooling import pool, pooled_rows
+from multi_token.modalities.base import ModalitySettings, pool, pooled_rows
 from multi_token.modalities.segments import FeatureRows, Segment
+from multi_token.modalities.towers import EncoderModality
 from multi_token.modalities.transcriber import Transcriber
 from multi_token.settings.base import added_field
 

@@ -16,11 +16,10 @@ from multi_token.errors import InputError
 from multi_token.serving import transcriptions as transcribing
 from multi_token.serving.attachments import inspect_file
 from multi_token.serving.background import out_of_the_way
-from multi_token.serving.bodies import read_bytes, read_json
 from multi_token.serving.errors import HttpError, explain
 from multi_token.serving.openai_replies import ChatReply
 from multi_token.serving.openai_requests import read_chat
-from multi_token.serving.requests import read_generate
+from multi_token.serving.requests import read_bytes, read_generate, read_json
 from multi_token.serving.service import Answers, Service
 from multi_token.settings.serving import ServerSettings
 

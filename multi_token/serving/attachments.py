@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Mapping
 
 from multi_token.errors import InputError
-from multi_token.evaluation.previews import preview
 from multi_token.media import limits
 from multi_token.media.audio import decode_audio
 from multi_token.media.image import decode_image, is_image_file
+from multi_token.media.previews import preview
 from multi_token.media.video import decode_video, has_sound
 from multi_token.modalities.base import Modality
 from multi_token.settings.text import decode_text, parse_json

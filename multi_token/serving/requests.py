@@ -1,15 +1,24 @@
-"""A request in any route's format is read into one `Request`. This has /generate's, and the limits of all."""
+"""Reads a request's body into one `Request`. This has /generate's format, and the limits of every format."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+import numpy as np
+from flask import request
+from werkzeug.exceptions import RequestEntityTooLarge
+
 from multi_token.errors import InputError, TooLargeError, quoted
-from multi_token.inference.tool_calls import ToolUse
+from multi_token.inference.structured import ToolUse
 from multi_token.inputs.conversation import Conversation, items_of, require_question
 from multi_token.inputs.messages import parse_conversation
 from multi_token.inputs.processor import Processor
+from multi_token.modalities.base import Modality
+from multi_token.serving.background import out_of_the_way
+from multi_token.serving.large_json import parse_apart
 from multi_token.settings.sampling import SamplingOptions
+from multi_token.settings.serving import ServerSettings
+from multi_token.settings.text import parse_json
 
 MAX_MESSAGES, MAX_PARTS, MAX_BIASES = 1_000, 10_000, 10_000
 MAX_STOP_CHARACTERS = 256
@@ -17,6 +26,8 @@ MAX_SCHEMA_CHARACTERS = 100_000
 _CHARACTERS_A_TOKEN = 32  # More than any ordinary text, so a longer prompt is refused without tokenising it.
 _READ_KEYS = {"role", "content", "tool_calls", "tool_call_id", "reasoning_content", "reasoning"}
 _INERT_KEYS = {"name", "id", "annotations", "provider_specific_fields"}
+_SLICE = 1 << 20
+_MANY_VALUES, _MANY_BYTES = 200_000, 32_000_000
 
 
 @dataclass(frozen=True)
@@ -81,3 +92,45 @@ def read_sampling(given: Mapping[str, object], defaults: SamplingOptions) -> Sam
     if any(len(stop) > MAX_STOP_CHARACTERS for stop in options.stop):
         raise InputError(f"stop: each text may have at most {MAX_STOP_CHARACTERS} characters.")
     return options
+
+
+def read_bytes(settings: ServerSettings) -> bytes:
+    try:
+        return request.get_data(cache=False)
+    except RequestEntityTooLarge as error:
+        raise TooLargeError(f"The request is larger than the limit of {settings.max_body_mb:g} MB.") from error
+
+
+def read_json(settings: ServerSettings, modalities: Collection[Modality]) -> dict[str, object]:
+    """A null is the same as leaving a field out."""
+    body = read_bytes(settings)
+    takes_arrays = all(one.is_built_in() for one in modalities)  # A plugin gets its lists as they were sent.
+    try:
+        if takes_arrays and (len(body) > _MANY_BYTES or has_more_values(body, _MANY_VALUES)):
+            fields = out_of_the_way(lambda: parse_apart(body, {one.settings.data_key for one in modalities}))
+        else:
+            fields = parse_json(body)
+    except InputError as error:
+        raise type(error)(f"The request body: {error}.") from error
+    if not isinstance(fields, dict):
+        raise InputError("The request must be a JSON object.")
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def has_more_values(body: bytes, limit: int) -> bool:
+    """Goes by the commas and opening brackets outside strings."""
+    count, in_string, escape = 0, False, b""
+    for start in range(0, len(body) if len(body) > limit else 0, _SLICE):
+        piece = escape + body[start : start + _SLICE]
+        if b"\\" in piece:
+            piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
+        escape = b"\\" * piece.endswith(b"\\")
+        if piece and (not in_string or b'"' in piece):
+            codes = np.frombuffer(piece, np.uint8)
+            is_inside = np.logical_xor.accumulate(codes == ord('"')) ^ in_string
+            starts_value = (codes == ord(",")) | (codes == ord("[")) | (codes == ord("{"))
+            count += int(np.count_nonzero(starts_value & ~is_inside))
+            in_string = bool(is_inside[-1])
+        if count > limit:
+            return True
+    return False

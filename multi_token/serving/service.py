@@ -1,4 +1,4 @@
-"""Takes a request from admission to its last token. The routes are thin layers over this."""
+"""Takes a request from admission to its last token, and counts it. The routes are thin layers over this."""
 
 import contextlib
 import functools
@@ -8,20 +8,39 @@ import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
 from multi_token.errors import InputError, TooLargeError, quoted, suggestion
 from multi_token.inference.completion import Completion, Update
-from multi_token.inference.responder import Responder
-from multi_token.inference.tool_calls import shown_tokens
+from multi_token.inference.frontend import Responder
+from multi_token.inference.structured import shown_tokens
 from multi_token.inputs.conversation import items_of
 from multi_token.inputs.prompt import Prompt
 from multi_token.media.source import Access
 from multi_token.modalities.base import Modality
 from multi_token.serving.background import Result, out_of_the_way
 from multi_token.serving.errors import HttpError
-from multi_token.serving.metrics import Metrics
 from multi_token.serving.requests import Request
 from multi_token.settings.sampling import SamplingOptions
 from multi_token.settings.serving import ServerSettings
+
+_SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.requests = Counter("multi_token_requests", "Responses sent.", ["route", "status"], registry=registry)
+        self.answers = Counter("multi_token_answers", "Answers ended.", ["finish_reason"], registry=registry)
+        self.tokens = Counter(
+            "multi_token_tokens", "Prompt, cached and completion tokens.", ["kind"], registry=registry
+        )
+        self.active = Gauge("multi_token_active_answers", "Answers being prepared, queued or run.", registry=registry)
+        self.media_cache = Gauge("multi_token_media_cache_bytes", "Encoded media in memory.", registry=registry)
+        self.first_token = Histogram(
+            "multi_token_first_token_seconds", "From a request to its first token.", buckets=_SECONDS, registry=registry
+        )
 
 
 @dataclass(frozen=True)

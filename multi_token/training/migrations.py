@@ -11,20 +11,25 @@ from pathlib import Path
 
 from pydantic import JsonValue, TypeAdapter
 
-from multi_token.checkpoints.folder import LOSS_PLOT, TRAINER_STATE
-from multi_token.checkpoints.manifest import CARD, ENCODERS, MANIFEST, WEIGHTS_FOLDER, read_manifest
+from multi_token.checkpoints.manifest import (
+    CARD,
+    ENCODERS,
+    LOSS_PLOT,
+    MANIFEST,
+    TRAINER_STATE,
+    WEIGHTS_FOLDER,
+    read_manifest,
+)
+from multi_token.digests import digest
 from multi_token.inputs.prompt import Prompt, Span
+from multi_token.loading.builder import ResolvedModel
 from multi_token.loading.description import ModelDescription
-from multi_token.loading.resolve import ResolvedModel
 from multi_token.modalities.base import Modality
-from multi_token.modalities.fingerprint import digest
-from multi_token.modalities.projectors import ProjectorSettings
+from multi_token.projectors import ProjectorSettings
 from multi_token.settings.modalities import ModalitySpec
 from multi_token.settings.text import read_json_object
-from multi_token.training.defaults import Defaults
-from multi_token.training.examples import CheckedRows
-from multi_token.training.run_data import RunData
-from multi_token.training.saves import saved_checkpoints
+from multi_token.training.data import Defaults, RunData
+from multi_token.training.sampling import CheckedRows
 
 logger = logging.getLogger(__name__)
 Values = dict[str, JsonValue]
@@ -43,16 +48,13 @@ def defaults_of(saved: Mapping[str, object]) -> Defaults:
     return replace(older, **stored) if isinstance(stored := saved.get("defaults"), dict) else older
 
 
-def half_moved_files(folder: Path) -> list[str]:
+def half_moved_files(folder: Path, saves: list[Path]) -> list[str]:
     """Up to release 0.2, a kill could leave a run's finished model without its manifest. Its files equal a save's."""
     copies = [
         file.name
         for file in folder.iterdir()
         if file.is_file()
-        and any(
-            (save / file.name).is_file() and filecmp.cmp(file, save / file.name, shallow=False)
-            for save in saved_checkpoints(folder)
-        )
+        and any((save / file.name).is_file() and filecmp.cmp(file, save / file.name, shallow=False) for save in saves)
     ]
     return [*copies, CARD, LOSS_PLOT, TRAINER_STATE, WEIGHTS_FOLDER] if copies else []
 

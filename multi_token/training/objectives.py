@@ -11,10 +11,10 @@ from transformers import TrainingArguments
 
 from multi_token.data.dataset import Example
 from multi_token.errors import MultiTokenError
-from multi_token.evaluation.likelihood import answer_logprobs
+from multi_token.evaluation.predictions import answer_logprobs
 from multi_token.inputs import collation
-from multi_token.inputs.encoding import features_by_key
-from multi_token.inputs.packing import Packer
+from multi_token.inputs.collation import Packer
+from multi_token.inputs.processor import features_by_key
 from multi_token.inputs.prompt import Prompt
 from multi_token.model import MultimodalLM
 from multi_token.settings.training import TrainSettings

@@ -14,40 +14,36 @@ from transformers.integrations.deepspeed import set_hf_deepspeed_config, unset_h
 
 from multi_token import compat
 from multi_token.checkpoints.describe import describe_new_model
-from multi_token.checkpoints.folder import model_inputs
-from multi_token.checkpoints.targets import check_target
+from multi_token.checkpoints.manifest import model_inputs
 from multi_token.data.report import Report, summarise
 from multi_token.errors import MultiTokenError, TrainingInterrupted, is_out_of_memory, summary
-from multi_token.loading import devices, precision
-from multi_token.loading.builder import DescribedModel
+from multi_token.exporting.targets import check_target, fit_to_target
+from multi_token.loading import hardware
+from multi_token.loading.builder import DescribedModel, ResolvedModel, resolve
 from multi_token.loading.description import ModelDescription
-from multi_token.loading.resolve import ResolvedModel, resolve
+from multi_token.loading.frozen_linear import frozen_products
 from multi_token.outputs import Inputs, OutputFile, OutputFolder, claim_file, starts_with
 from multi_token.settings.data import CheckSettings
 from multi_token.settings.training import ModelSettings
 from multi_token.training import migrations
-from multi_token.training.arguments import build_arguments, half_dtype, rows_a_step
-from multi_token.training.decisions import Run
-from multi_token.training.defaults import Defaults
-from multi_token.training.examples import CheckedRows
-from multi_token.training.frozen_products import frozen_products
-from multi_token.training.identity import identify_run
-from multi_token.training.job import CHECKPOINTING, Job
-from multi_token.training.plan import (
+from multi_token.training.config import CHECKPOINTING, Job, build_arguments, half_dtype, rows_a_step
+from multi_token.training.data import Datasets, Defaults, RunData, check_datasets, load_run_data, open_datasets
+from multi_token.training.distributed import converted_in_a_file, is_sharded, is_zero3, shard_for_zero3
+from multi_token.training.resume import RunFolder, claim_run_folder, identify_run
+from multi_token.training.sampling import CheckedRows
+from multi_token.training.trainable import (
     Plan,
     check_model_class,
+    default_rate,
+    learning_rates,
     make_plan,
     make_trainable,
     text_model_of,
     with_encoders,
     with_end_token,
 )
-from multi_token.training.rates import default_rate, learning_rates
-from multi_token.training.run_data import Datasets, RunData, check_datasets, load_run_data, open_datasets
-from multi_token.training.run_folder import RunFolder, claim_run_folder
-from multi_token.training.selection import choose_selection, space_validations
-from multi_token.training.sharding import converted_in_a_file, is_sharded, is_zero3, shard_for_zero3
-from multi_token.training.trainer import MultimodalTrainer
+from multi_token.training.trainer import MultimodalTrainer, Run
+from multi_token.training.validation import choose_selection, space_validations
 
 logger = logging.getLogger(__name__)
 ModelType = TypeVar("ModelType", bound=DescribedModel)
@@ -72,7 +68,9 @@ def check_data(job: Job, model: DescribedModel | None, settings: CheckSettings) 
     is_ours = starts_with(b'{\n  "rows": ', holding=b'"good": ')
     with claim_file(settings.output_json, is_ours) if settings.output_json else contextlib.nullcontext() as output:
         if model is None:
-            resolved = resolve(describe_new_model(job.settings), devices.choose_device())
+            resolved = resolve(
+                fit_to_target(describe_new_model(job.settings), job.settings.target), hardware.choose_device()
+            )
         else:
             resolved = ResolvedModel(model.describe(), model.config, model.processor)
             job = _job_for(model, job)
@@ -98,7 +96,11 @@ def _prepare(
 ) -> tuple[Run, ResolvedModel, TrainingArguments, Path | None]:
     if "dpo_sft_weight" not in job.settings.model_fields_set:
         job = replace(job, settings=job.settings.model_copy(update={"dpo_sft_weight": defaults.dpo_sft_weight}))
-    description = describe_new_model(job.settings) if isinstance(start, type) else start.describe()
+    description = (
+        fit_to_target(describe_new_model(job.settings), job.settings.target)
+        if isinstance(start, type)
+        else start.describe()
+    )
     if not defaults.published_tiles and job.settings.target != "llama.cpp":
         description = migrations.with_one_tile(description)
     plan = make_plan(description, job.settings)
@@ -191,9 +193,9 @@ def _lengthen_short_run(job: Job, plan: Plan, data: RunData, arguments: Training
 def _model_to_train(
     start: ModelType | type[ModelType], resolved: ResolvedModel, job: Job, plan: Plan, arguments: TrainingArguments
 ) -> ModelType:
-    numbers = precision.for_training(job.settings.bits, half_dtype(arguments), whole_lm=plan.lm == "full")
+    numbers = hardware.for_training(job.settings.bits, half_dtype(arguments), whole_lm=plan.lm == "full")
     engine_moves_its_share = is_sharded(arguments) and numbers.storage == "plain"
-    device = devices.choose_device("cpu") if engine_moves_its_share else arguments.device
+    device = hardware.choose_device("cpu") if engine_moves_its_share else arguments.device
     if isinstance(start, type):
         set_seed(arguments.seed)
         if not engine_moves_its_share:

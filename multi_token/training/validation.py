@@ -1,32 +1,105 @@
-"""Scores the validation rows during a run. Ranks share the rows, and each runs the same number of batches."""
+"""Scores the validation rows during a run, chooses the best step by them, and plots them."""
 
 import gc
 import itertools
+import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 from transformers import DynamicCache, TrainingArguments
 
+from multi_token.checkpoints.manifest import LOSS_PLOT
 from multi_token.data.dataset import Conversations, Example
+from multi_token.errors import MultiTokenError, suggestion
 from multi_token.evaluation.evaluate import questions
 from multi_token.evaluation.metrics import TEXT_SCORES, Comparison
 from multi_token.evaluation.predictions import Predictor
-from multi_token.inference.advance import advance
 from multi_token.inference.completion import Completion
-from multi_token.inference.responder import Responder
+from multi_token.inference.engine import advance
+from multi_token.inference.frontend import Responder
 from multi_token.inference.sampler import Sampler
 from multi_token.inputs.collation import pad_left
 from multi_token.model import MultimodalLM
 from multi_token.settings.sampling import SamplingOptions
 from multi_token.settings.serving import EngineSettings
-from multi_token.training.examples import CheckedRows
+from multi_token.training.config import Job, is_on, rows_a_step
+from multi_token.training.distributed import is_sharded
 from multi_token.training.objectives import Objective, Preference, TrainingBatch
-from multi_token.training.sharding import is_sharded
+from multi_token.training.sampling import CheckedRows
 
+Entry = Mapping[str, float]  # Of the log.
+_LOWER_IS_BETTER = ("loss", "wer", "cer")
+_FEWEST_STEPS = 25
 Row = tuple[Conversations, int]
+_LOSSES = {"loss": "training", "eval_loss": "validation"}
+_SCORES = ("exact_match", "macro_f1", "preference_accuracy", "wer", "cer", "chrf", "bleu")
+_IN_PERCENT = ("eval_chrf", "eval_bleu")
+
+
+@dataclass(frozen=True)
+class Selection:
+    metric: str
+    greater_is_better: bool
+    patience: int | None
+    keeps_best: bool  # Or else the run ends with its last weights.
+
+    def score(self, entry: Entry) -> float:
+        return entry[f"eval_{self.metric}"]
+
+    def beats(self, entry: Entry, other: Entry) -> bool:
+        """A small validation set often gives the same score twice, and then the loss decides."""
+        return (self._merit(entry), -entry["eval_loss"]) > (self._merit(other), -other["eval_loss"])
+
+    def validations(self, history: Sequence[Entry]) -> list[Entry]:
+        return [entry for entry in history if f"eval_{self.metric}" in entry]
+
+    def has_stalled(self, history: Sequence[Entry]) -> bool:
+        merits = [self._merit(entry) for entry in self.validations(history)]
+        return bool(self.patience and merits and len(merits) - 1 - merits.index(max(merits)) >= self.patience)
+
+    def _merit(self, entry: Entry) -> float:
+        return self.score(entry) if self.greater_is_better else -self.score(entry)
+
+
+def choose_selection(job: Job, arguments: TrainingArguments) -> Selection:
+    """Also tells `arguments`, which transformers' own callbacks read."""
+    settings, given = job.settings, job.trainer_flags
+    metric = (arguments.metric_for_best_model or "loss").removeprefix("eval_")
+    known = ["loss", *(["preference_accuracy"] if settings.objective == "dpo" else []), *TEXT_SCORES]
+    if metric not in known:
+        raise MultiTokenError(
+            f"--metric_for_best_model {metric} is not a score of this run.{suggestion(metric, known)} "
+            f"It has: {', '.join(known)}."
+        )
+    if metric in TEXT_SCORES and arguments.prediction_loss_only:
+        raise MultiTokenError(
+            f"--metric_for_best_model {metric} needs generated answers. Remove --prediction_loss_only."
+        )
+    chooses = bool(settings.validation_fraction or settings.early_stopping_patience or metric != "loss")
+    if chooses and (not job.validates or arguments.eval_strategy == "no"):
+        raise MultiTokenError(
+            "Choosing the best model needs validation: --validation_fraction or --eval_dataset_path, "
+            "and no --eval_strategy no."
+        )
+    is_greater = arguments.greater_is_better if "greater_is_better" in given else metric not in _LOWER_IS_BETTER
+    keeps_best = is_on(given.get("load_best_model_at_end", chooses))
+    if keeps_best or chooses:
+        arguments.metric_for_best_model, arguments.greater_is_better = metric, is_greater
+    arguments.load_best_model_at_end = keeps_best
+    return Selection(metric, is_greater, settings.early_stopping_patience, keeps_best)
+
+
+def space_validations(job: Job, selection: Selection, arguments: TrainingArguments, rows: int) -> None:
+    """Where the model is chosen by them, so often that they take about a third of the time."""
+    settings = job.settings  # Without these flags, as in release 0.1, a validation comes with each save.
+    chooses = settings.validation_fraction or selection.patience or selection.metric != "loss"
+    if chooses and not {"eval_steps", "save_steps"} & job.trainer_flags.keys():
+        arguments.eval_steps = _FEWEST_STEPS * math.ceil(2 * rows / rows_a_step(arguments) / _FEWEST_STEPS)
 
 
 def in_lock_step(count: int, arguments: TrainingArguments) -> Iterator[range]:
@@ -122,3 +195,24 @@ class Validator:
                 advance({completions[index]: [] for index in running}, output.logits[running, -1])
             ids = ids.new_tensor([completion.tokens[-1:] or [0] for completion in completions])
             mask = torch.cat([mask, torch.ones_like(ids)], 1)
+
+
+def plot_losses(history: Sequence[Mapping[str, float]], folder: Path, *, kept_step: int | None) -> None:
+    from matplotlib.figure import Figure
+
+    scores = {f"eval_{name}": name for name in _SCORES if any(f"eval_{name}" in entry for entry in history)}
+    panels = {"loss": _LOSSES, "validation score, %": scores} if scores else {"loss": _LOSSES}
+    figure = Figure(figsize=(6, 1 + 2.5 * len(panels)), layout="constrained")
+    for axes, title in zip(figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0], panels, strict=True):
+        for key, label in panels[title].items():
+            entries = [entry for entry in history if key in entry]
+            scale = 1 if key in (*_LOSSES, *_IN_PERCENT) else 100
+            if entries or key == "loss":
+                values = [scale * entry[key] for entry in entries]
+                axes.plot([entry["step"] for entry in entries], values, marker=".", label=label)
+        if kept_step is not None:
+            axes.axvline(kept_step, color="grey", linestyle=":", label="kept")
+        axes.set(ylabel=title, ylim=(0, None if title == "loss" else 102))
+        axes.legend()
+    axes.set(xlabel="step")
+    figure.savefig(folder / LOSS_PLOT, dpi=100)

@@ -6,14 +6,13 @@ import math
 import torch
 
 from multi_token.errors import MultiTokenError
-from multi_token.inference.advance import advance
-from multi_token.inference.blocks import BLOCK_SIZE, BlockManager
+from multi_token.inference.block_manager import BLOCK_SIZE, BlockManager
 from multi_token.inference.completion import Completion
-from multi_token.inference.engine import Engine
-from multi_token.inference.runner import Feed, Runner
+from multi_token.inference.engine import Engine, advance
+from multi_token.inference.model_runner import Feed, Runner
 from multi_token.inference.scheduler import Scheduler, Sequence, Step
 from multi_token.inputs.prompt import Span
-from multi_token.loading import devices
+from multi_token.loading import hardware
 from multi_token.settings.serving import EngineSettings
 
 logger = logging.getLogger(__name__)
@@ -149,4 +148,4 @@ class BatchingEngine(Engine):
 def _half_of_free_memory(runner: Runner) -> float:
     """On the device that is fullest for its share of the layers."""
     places = [rows.device for rows in runner.store.layers.values()]
-    return min(devices.free_memory(device) / 2 * len(places) / places.count(device) for device in set(places))
+    return min(hardware.free_memory(device) / 2 * len(places) / places.count(device) for device in set(places))

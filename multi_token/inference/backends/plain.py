@@ -6,10 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from multi_token.inference.adapters import routing_of
-from multi_token.inference.advance import advance
 from multi_token.inference.completion import Completion
-from multi_token.inference.engine import Engine
+from multi_token.inference.engine import Engine, advance
+from multi_token.inference.lora import routing_of
 from multi_token.inputs.collation import pad_left
 from multi_token.model import MultimodalLM
 

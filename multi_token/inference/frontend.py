@@ -1,0 +1,153 @@
+"""From a prompt and its options to completions on an engine. Every way of asking goes through here."""
+
+import copy
+import gc
+import logging
+import threading
+import weakref
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+import torch
+from cachetools import LRUCache
+from torch import Tensor
+
+from multi_token.errors import InputError
+from multi_token.inference.completion import Completion
+from multi_token.inference.sampler import Sampler
+from multi_token.inference.startup import create_engine, state_of
+from multi_token.inference.structured import GrammarConstraint, ToolUse, json_grammar, tool_grammar
+from multi_token.inputs.conversation import Conversation, require_question
+from multi_token.inputs.processor import Encoded, Processor
+from multi_token.inputs.prompt import Prompt
+from multi_token.media.source import Access
+from multi_token.model import MultimodalLM
+from multi_token.projectors import Projector
+from multi_token.settings.sampling import SamplingOptions
+from multi_token.settings.serving import EngineSettings
+
+_ENTRY_BYTES = 1_000  # What an entry costs besides its tensor.
+logger = logging.getLogger(__name__)
+
+
+def _cost(entry: Encoded) -> int:
+    return entry[0].nbytes + _ENTRY_BYTES
+
+
+class MediaCache:
+    """A feature store that is safe across threads."""
+
+    def __init__(self, max_bytes: float) -> None:
+        self._entries: LRUCache[str, Encoded] = LRUCache(max_bytes, _cost)
+        self._lock = threading.Lock()
+
+    @property
+    def bytes(self) -> float:
+        return self._entries.currsize
+
+    def get(self, key: str) -> Encoded | None:
+        with self._lock:
+            return self._entries.get(key)
+
+    def put(self, key: str, features: Tensor, note: str | None) -> None:
+        if _cost((features, note)) <= self._entries.maxsize:
+            with self._lock:
+                self._entries[key] = features, note
+
+
+class Responder:
+    def __init__(self, model: MultimodalLM, settings: EngineSettings, context: int | None = None) -> None:
+        self.engine = create_engine(model, settings)
+        self.model, self.checkpoint = self.engine.model, ""
+        self.processor = model.processor.with_context(context)
+        if self.engine.context and self.engine.context < self.processor.context:
+            logger.info("Memory for keys and values limits a prompt and its answer to %d tokens.", self.engine.context)
+            self.processor = self.processor.with_context(self.engine.context)
+        self.media = MediaCache(settings.media_cache_mb * 1e6)
+        self.cache_scope = ""
+
+    def for_checkpoint(self, name: str, projectors: Mapping[str, Projector], processor: Processor) -> "Responder":
+        """On the same engine, whose language model has an adapter of this name or needs none."""
+        twin = copy.copy(self)
+        twin.model = MultimodalLM(self.model.lm, projectors, processor)
+        twin.checkpoint = name
+        twin.processor = processor.with_context(self.processor.context).for_disk_cache()  # The media cache is shared.
+        return twin
+
+    def in_scope(self, cache_scope: str) -> "Responder":
+        """On the same engine, but sharing no cached media or prefix with another scope."""
+        twin = copy.copy(self)
+        twin.cache_scope = cache_scope
+        twin.processor = self.processor.salted(cache_scope, self.processor.modalities)
+        return twin
+
+    def for_new_call(self) -> "Responder":
+        twin = copy.copy(self)
+        twin.processor = self.processor.for_new_run()
+        return twin
+
+    def samplers(self, options: SamplingOptions, count: int = 1, tools: ToolUse | None = None) -> list[Sampler]:
+        """One for each choice. This is where options are refused, so call it before the media are read."""
+        if unknown := [token for token in options.logit_bias if token >= self.processor.vocabulary]:
+            raise InputError(f"logit_bias: there is no token {unknown[0]}.")
+        schema, prompter, constraint, samplers = options.required_schema, self.processor.prompter, None, []
+        if tools and not self.engine.follows_grammars:
+            raise InputError(f"Tool calls are not supported with the {self.engine.name} back end.")
+        if tools:
+            constraint = GrammarConstraint(tool_grammar(prompter, tools, schema), prompter, "tools")
+        elif schema is not None:
+            constraint = GrammarConstraint(json_grammar(schema), prompter, "response_format")
+        for index in range(count):
+            seed = None if options.seed is None else (options.seed + index) % 2**63
+            samplers.append(
+                Sampler(options.model_copy(update={"seed": seed}), constraint.fork() if constraint else None)
+            )
+        return samplers
+
+    @torch.no_grad()
+    def projected(self, prompt: Prompt) -> Prompt:
+        return replace(prompt, spans=self.model.project([prompt.spans])[0])
+
+    def completion(
+        self, prompt: Prompt, sampler: Sampler, top_logprobs: int | None = None, shown: Collection[int] = ()
+    ) -> Completion:
+        """Where several checkpoints share the engine, the prompt must be `projected`."""
+        prompter, context = self.processor.prompter, self.processor.context
+        return Completion(
+            prompt,
+            sampler,
+            prompter,
+            context=context,
+            top_logprobs=top_logprobs,
+            shown=shown,
+            checkpoint=self.checkpoint,
+            cache_scope=self.cache_scope,
+        )
+
+    def ask(self, turns: Conversation, options: SamplingOptions) -> Completion:
+        """A completion that is ready for the engine, from a conversation whose media the user may name freely."""
+        require_question(turns)
+        (sampler,) = self.samplers(options)
+        completion = self.completion(self.processor.prepare(turns, Access(), self.media), sampler)
+        (completion.prompt,) = self.processor.encode([completion.prompt], self.media)
+        return completion
+
+
+_SETTINGS = EngineSettings.parse({"max_batch_size": 4096})  # Each call sets its own limit.
+_responders: weakref.WeakKeyDictionary[MultimodalLM, tuple[object, Responder]] = weakref.WeakKeyDictionary()
+_starting = threading.Lock()
+
+
+def responder_of(model: MultimodalLM) -> Responder:
+    """A model's own responder: started when it is first needed, and again whenever the weights have changed."""
+    with _starting:
+        state = state_of(model)
+        if model not in _responders or _responders[model][0] != state:
+            forget_responder(model)  # Frees its packed weights first.
+            _responders[model] = state, Responder(model, _SETTINGS)
+        return _responders[model][1].for_new_call()
+
+
+def forget_responder(model: MultimodalLM) -> None:
+    if _responders.pop(model, None):
+        gc.collect()  # A view's layers refer to themselves.

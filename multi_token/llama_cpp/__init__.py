@@ -1,0 +1,1 @@
+"""All that knows llama.cpp: GGUF files, its C interface, and an engine on top of it."""
