@@ -11,7 +11,7 @@ from random_models import SMALL, write_lm
 
 import multi_token
 from multi_token.inference.completion import Completion
-from multi_token.inference.frontend import Responder
+from multi_token.inference.frontend import EngineFrontend
 from multi_token.inputs.messages import parse_conversation
 from multi_token.settings.sampling import SamplingOptions
 from multi_token.settings.serving import EngineSettings
@@ -24,15 +24,15 @@ def random_model(work: Path, vocabulary: int) -> multi_token.Model:
     return multi_token.create(base, [{"builder": "vector", "size": 1}])
 
 
-def ask(responder: Responder, text: str, tokens: int, **options: object) -> Completion:
-    turns = parse_conversation({"messages": [{"role": "user", "content": text}]}, responder.processor.modalities)
-    return responder.ask(turns, SamplingOptions.parse({"max_new_tokens": tokens, "logit_bias": {2: -100}, **options}))
+def ask(frontend: EngineFrontend, text: str, tokens: int, **options: object) -> Completion:
+    turns = parse_conversation({"messages": [{"role": "user", "content": text}]}, frontend.processor.modalities)
+    return frontend.ask(turns, SamplingOptions.parse({"max_new_tokens": tokens, "logit_bias": {2: -100}, **options}))
 
 
 @torch.inference_mode()
-def decoding_seconds(responder: Responder, completions: list[Completion]) -> float:
+def decoding_seconds(frontend: EngineFrontend, completions: list[Completion]) -> float:
     """From when all have their first token."""
-    engine = responder.engine
+    engine = frontend.engine
     for completion in completions:
         engine.submit(completion)
     while not all(completion.tokens for completion in completions):
@@ -44,21 +44,21 @@ def decoding_seconds(responder: Responder, completions: list[Completion]) -> flo
 
 
 def cache(work: Path) -> None:
-    responder = Responder(random_model(work, 49_152), EngineSettings(drafts=False))
+    frontend = EngineFrontend(random_model(work, 49_152), EngineSettings(drafts=False))
     texts = ["x" * 999, *(f"{chr(97 + number)}: what is the time now?" for number in range(15))]
-    completions = [ask(responder, text, 32) for text in texts]
-    decoding_seconds(responder, completions)
-    store, tokens = responder.engine.store, sum(len(one.prompt.ids) + len(one.tokens) for one in completions)
+    completions = [ask(frontend, text, 32) for text in texts]
+    decoding_seconds(frontend, completions)
+    store, tokens = frontend.engine.store, sum(len(one.prompt.ids) + len(one.tokens) for one in completions)
     needed = tokens * store.bytes_per_block() / 16
     report("cache", tokens=tokens, needed_mb=needed / 1e6, held_mb=store.nbytes / 1e6, ratio=store.nbytes / needed)
 
 
 def sampling(work: Path) -> None:
-    responder, rounds = Responder(random_model(work, 150_000), EngineSettings(drafts=False)), []
+    frontend, rounds = EngineFrontend(random_model(work, 150_000), EngineSettings(drafts=False)), []
     for _ in range(ROUNDS + 1):
         kinds = ({}, {"temperature": 1, "top_p": 0.9})
         rounds.append(
-            [decoding_seconds(responder, [ask(responder, str(n), 32, **kind) for n in range(16)]) for kind in kinds]
+            [decoding_seconds(frontend, [ask(frontend, str(n), 32, **kind) for n in range(16)]) for kind in kinds]
         )
     ratio = statistics.median(greedy / sampled for greedy, sampled in rounds[1:])
     report("16 streams with top_p, against greedy", ratio=ratio, greedy_tokens_a_second=16 * 31 / rounds[-1][0])
@@ -66,7 +66,7 @@ def sampling(work: Path) -> None:
 
 def graphs(work: Path) -> None:
     model = random_model(work, 49_152)
-    recorded, eager = (Responder(model, EngineSettings(drafts=False, kv_cache_mb=2_000)) for _ in range(2))
+    recorded, eager = (EngineFrontend(model, EngineSettings(drafts=False, kv_cache_mb=2_000)) for _ in range(2))
     if not recorded.engine.runner.graphs:
         return report("graphs", in_use=False)
     eager.engine.runner.graphs = None
@@ -84,7 +84,7 @@ def graphs(work: Path) -> None:
 
 def drafts(data: Path) -> None:
     model = multi_token.load("smol-omni")
-    responders = [Responder(model, EngineSettings(drafts=on, prefix_cache_mb=0)) for on in (True, False)]
+    frontends = [EngineFrontend(model, EngineSettings(drafts=on, prefix_cache_mb=0)) for on in (True, False)]
     decoding, whole, same = [0.0, 0.0], [0.0, 0.0], 0
     rows = read_rows(data / "sentences/train.jsonl")[::37]
     for row in rows:
@@ -93,12 +93,12 @@ def drafts(data: Path) -> None:
             "speech_audios": row["speech_audios"],
         }
         answers = []
-        for index, responder in enumerate(responders):
+        for index, frontend in enumerate(frontends):
             started = time.perf_counter()
             answers.append(
-                responder.ask(parse_conversation(question, model.modalities), SamplingOptions(max_new_tokens=96))
+                frontend.ask(parse_conversation(question, model.modalities), SamplingOptions(max_new_tokens=96))
             )
-            decoding[index] += decoding_seconds(responder, answers[-1:])
+            decoding[index] += decoding_seconds(frontend, answers[-1:])
             whole[index] += time.perf_counter() - started
         same += answers[0].text == answers[1].text
     report(

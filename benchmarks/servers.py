@@ -113,9 +113,9 @@ def gguf_file(checkpoint: Any, bits: int, work: Path) -> Path:
     """The checkpoint's language model with its tokenizer, for llama-server."""
     if not (file := work / f"lm-{bits}.gguf").exists():
         model = multi_token.load(checkpoint, load_bits=16, merge_adapter=False)
-        prompter, rows = model.processor.prompter, model.processor.vocabulary
+        prompt_builder, rows = model.processor.prompt_builder, model.processor.vocabulary
         tokenizer = functools.partial(
-            add_tokenizer, prompter=prompter, rows=rows, chat_template=for_llama_cpp(prompter)
+            add_tokenizer, prompt_builder=prompt_builder, rows=rows, chat_template=for_llama_cpp(prompt_builder)
         )
         write_lm(without_wrapper(model.lm), file, bits, tokenizer)
     return file

@@ -31,7 +31,7 @@ class MultimodalLM(compat.WrapsStockModel, PreTrainedModel, GenerationMixin):
         self.encoders = nn.ModuleList(processor.encoders.values())
         self.projectors = nn.ModuleList(projectors[name] for name in processor.modalities)
         self.processor = processor
-        stop_ids = sorted(processor.prompter.stop_ids)
+        stop_ids = sorted(processor.prompt_builder.stop_ids)
         self.generation_config = GenerationConfig(eos_token_id=stop_ids, pad_token_id=stop_ids[0])
         arguments = inspect.signature(self.stock_lm.forward).parameters
         self._cache_argument = "cache" if "cache" in arguments else "past_key_values"
@@ -71,12 +71,12 @@ class MultimodalLM(compat.WrapsStockModel, PreTrainedModel, GenerationMixin):
         features = features_by_key(encode_media(self.processor.encoders, [span["media"] for span in waiting]))
         zeros = []
         for name, projector in self.named_projectors().items():
-            own = [span for span in waiting if span["media"]["modality"] == name]
-            if not own and not self.training:
+            modality_spans = [span for span in waiting if span["media"]["modality"] == name]
+            if not modality_spans and not self.training:
                 continue
-            inputs = [features[span["media"]["key"]][span["first_row"] : span["last_row"]] for span in own]
+            inputs = [features[span["media"]["key"]][span["first_row"] : span["last_row"]] for span in modality_spans]
             outputs = projector(inputs or [projector.blank_item()])
-            for span, embeddings in zip(own, outputs, strict=False):
+            for span, embeddings in zip(modality_spans, outputs, strict=False):
                 span["embeddings"] = embeddings
             zeros.append(outputs[0].sum() * 0)
         if self.training:

@@ -97,13 +97,13 @@ class TemporalMixer(nn.Module):
         """Each layer is called once, on all the items, with a row of zeros between them."""
         steps = [item.reshape(-1, self.features) for item in items]
         # What changes is small beside what stays, so each has a layer and a scale of its own.
-        changes = [own - own.mean(0) for own in steps]
+        changes = [item - item.mean(0) for item in steps]
         changes = [change * (change.square().mean() + 1e-3).rsqrt() for change in changes]
-        gaps = _with_gaps([own.new_ones(len(own), 1) for own in steps])
+        gaps = _with_gaps([item.new_ones(len(item), 1) for item in steps])
         rows = self.still(_with_gaps(steps) / math.sqrt(self.features)) + self.moving(_with_gaps(changes))
         for convolution in self.convolutions:
             rows = rows + convolution((functional.gelu(functional.layer_norm(rows, rows.shape[1:])) * gaps).T).T
-        parts = functional.gelu(rows).split([len(own) + 1 for own in steps])
+        parts = functional.gelu(rows).split([len(item) + 1 for item in steps])
         return [torch.stack([group.mean(0) for group in part[:-1].split(self.factor)]) for part in parts]
 
 
@@ -158,7 +158,7 @@ class Projector(nn.Module):
             tokens = functional.rms_norm(tokens, tokens.shape[-1:], eps=TOKEN_EPSILON) * self.scale
         if self.markers is None:
             return list(tokens.split(lengths))
-        return [torch.cat([self.markers[:1], own, self.markers[1:]]) for own in tokens.split(lengths)]
+        return [torch.cat([self.markers[:1], item, self.markers[1:]]) for item in tokens.split(lengths)]
 
     def blank_item(self) -> Tensor:
         return torch.zeros(self.settings.rows_per_token, self.features)

@@ -28,8 +28,8 @@ from test_training import SGD, count_steps, weights
 import multi_token
 from multi_token import MultiTokenError
 from multi_token.cli.main import main
-from multi_token.inference.frontend import responder_of
-from multi_token.inference.model_runner import Runner
+from multi_token.inference.frontend import frontend_of
+from multi_token.inference.model_runner import ModelRunner
 
 ROWS = [
     tiny.row("<image> What is this?", colour, images=[Image.new("RGB", (40, 30), colour)]) for colour in ("red", "blue")
@@ -51,7 +51,7 @@ def legible(text):
 def generated(model, row=QUESTIONS[0]):
     batch = model.prepare([row])
     ids = model.generate(**batch, max_new_tokens=8)[0, batch["input_ids"].shape[1] :]
-    return legible(model.processor.prompter.decode(ids.tolist()))
+    return legible(model.processor.prompt_builder.decode(ids.tolist()))
 
 
 def assert_reloads(model, folder, **tolerance):
@@ -114,7 +114,7 @@ def test_every_way_of_asking_gives_the_same_answer(trained, tmp_path):
         assert post(server, "/generate", request)[1]["output"] == answer
         with pytest.raises(MultiTokenError, match="server is running"):
             multi_token.train(model, ROWS)
-    assert responder_of(model).engine.name == "batching"
+    assert frontend_of(model).engine.name == "batching"
     multi_token.train(model, ROWS, **QUICK)
 
 
@@ -280,7 +280,7 @@ def test_logging_and_signal_handlers_are_left_as_they_were(lm, senses, tmp_path)
 
 
 def test_an_interrupted_answer_leaves_the_model_usable(trained, monkeypatch):
-    model, real = multi_token.load(trained), Runner.forward
+    model, real = multi_token.load(trained), ModelRunner.forward
     stream = model.stream("What is this?")
     assert "this <sensor>".startswith(next(stream))
     del stream
@@ -290,10 +290,10 @@ def test_an_interrupted_answer_leaves_the_model_usable(trained, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Runner, "forward", interrupted)
+        patch.setattr(ModelRunner, "forward", interrupted)
         model.predict(ROWS * 20, batch_size=2)
     assert [ask(model, row) for row in ROWS] == ["red", "blue"]
-    assert not responder_of(model).engine.has_work()
+    assert not frontend_of(model).engine.has_work()
 
 
 def test_interrupted_training_leaves_a_usable_model_that_goes_on(lm, senses, tmp_path, monkeypatch):
@@ -316,7 +316,7 @@ def test_interrupted_training_leaves_a_usable_model_that_goes_on(lm, senses, tmp
 def test_a_model_that_has_answered_can_be_copied_and_is_freed(trained):
     model = multi_token.load(trained)
     assert ask(model) == ask(copy.deepcopy(model)) == "red"
-    engine = weakref.ref(responder_of(model).engine)
+    engine = weakref.ref(frontend_of(model).engine)
     del model
     gc.collect()
     assert engine() is None

@@ -20,7 +20,7 @@ from multi_token.checkpoints.manifest import read_manifest, verify_files
 from multi_token.cli.main import main
 from multi_token.digests import file_hash
 from multi_token.errors import MultiTokenError
-from multi_token.inference.frontend import responder_of
+from multi_token.inference.frontend import frontend_of
 from multi_token.loading import hardware, language_model
 
 PHOTO = tiny.row("<image> What is this?", images=[tiny.png("blue")])
@@ -236,7 +236,7 @@ def test_the_zoos_own_checkpoints_are_whole_and_small(capsys):
 
 
 def test_a_real_model_in_8_bits_passes_the_engines_check():
-    assert responder_of(multi_token.load("smol-digits", load_bits=8, device="cpu")).engine.name == "batching"
+    assert frontend_of(multi_token.load("smol-digits", load_bits=8, device="cpu")).engine.name == "batching"
 
 
 def test_smol_omni_answers_a_spoken_question():

@@ -13,7 +13,7 @@ from families import make_family
 from test_training import SGD, weights
 
 import multi_token
-from multi_token.inference.frontend import responder_of
+from multi_token.inference.frontend import frontend_of
 from multi_token.loading import hardware
 from multi_token.projectors import Projector
 
@@ -67,7 +67,7 @@ def test_a_tensor_left_on_the_cpu_is_caught(trained, device, monkeypatch):
 def test_the_engine_and_generate_answer(trained, device, bits):
     model = multi_token.load(trained, device=device, load_bits=bits)
     assert [answer.text for answer in model.predict(QUESTIONS)] == ANSWERS
-    assert responder_of(model).engine.name == "batching"
+    assert frontend_of(model).engine.name == "batching"
     assert model.processor.encoders["image"].dtype.itemsize * 8 == bits
     batch = model.prepare(QUESTIONS)
     ids = model.generate(**batch, max_new_tokens=3)[:, batch["input_ids"].shape[1] :]
@@ -154,7 +154,7 @@ def test_a_model_spans_two_cards(trained, data, device, monkeypatch, caplog):
     assert [answer.text for answer in model.predict(QUESTIONS)] == ANSWERS
     assert "Falling back" not in caplog.text
     assert multi_token.evaluate(model, data / "train.jsonl")["exact_match"] == 1
-    assert {rows.device for rows in responder_of(model).engine.store.layers.values()} == {first, second}
+    assert {rows.device for rows in frontend_of(model).engine.store.layers.values()} == {first, second}
 
 
 @needs_cuda
@@ -162,7 +162,7 @@ def test_a_model_spans_two_cards(trained, data, device, monkeypatch, caplog):
 def test_cuda_replays_its_graphs(trained, bits):
     model = multi_token.load(trained, device="cuda", load_bits=bits)
     assert [answer.text for answer in model.predict(QUESTIONS * 3)] == ANSWERS * 3
-    assert not responder_of(model).engine.runner.graphs.failed
+    assert not frontend_of(model).engine.runner.graphs.failed
 
 
 @needs_cuda

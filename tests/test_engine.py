@@ -13,7 +13,7 @@ from multi_token.inference import model_runner, startup
 from multi_token.inference.backends.plain import complete
 from multi_token.inference.block_manager import BLOCK_SIZE, BlockManager
 from multi_token.inference.completion import Completion, TextStream
-from multi_token.inference.frontend import MediaCache, Responder, responder_of
+from multi_token.inference.frontend import EngineFrontend, MediaCache, frontend_of
 from multi_token.inference.sampler import Sampler
 from multi_token.inference.scheduler import Drafter
 from multi_token.inputs.messages import parse_conversation
@@ -27,7 +27,9 @@ def create_engine(model, **settings):
 
 def completion(model, request, **options):
     sampler = Sampler(SamplingOptions.parse({"max_new_tokens": 12, **options}))
-    return Completion(tiny.prompt_of(model, request), sampler, model.processor.prompter, context=512, top_logprobs=0)
+    return Completion(
+        tiny.prompt_of(model, request), sampler, model.processor.prompt_builder, context=512, top_logprobs=0
+    )
 
 
 def random_request(chooser):
@@ -72,15 +74,15 @@ def test_a_long_prompt_does_not_freeze_the_others_and_a_newcomer_joins_at_once(m
 
 
 def test_a_follow_up_repeats_neither_the_encoder_nor_the_prefill(model):
-    encoded, responder = tiny.count_encoded(model), responder_of(model)
+    encoded, frontend = tiny.count_encoded(model), frontend_of(model)
     first, again, other = (
         tiny.row(text, images=[tiny.png(colour)])
         for text, colour in (("<image> red?", "red"), ("<image> low?", "red"), ("<image> red?", "blue"))
     )
     cached = []
     for request in (first, again, other):
-        done = responder.ask(parse_conversation(request, model.modalities), SamplingOptions(max_new_tokens=2))
-        responder.engine.run([done])
+        done = frontend.ask(parse_conversation(request, model.modalities), SamplingOptions(max_new_tokens=2))
+        frontend.engine.run([done])
         cached.append(done.cached_tokens - done.prompt.spans[0]["start"])
     assert (encoded, cached[1:]) == (["image", "image"], [4, 0])
 
@@ -109,12 +111,12 @@ def test_blocks_are_counted_shared_and_bounded_whatever_sequences_do():
     """The store is a list here, in which each place holds the whole prefix that it was computed from."""
     chooser, manager, store, running, hits = random.Random(0), BlockManager(24, 6), {}, [], 0
 
-    def places(table, length):
-        return [(table[at // BLOCK_SIZE].index, at % BLOCK_SIZE) for at in range(length)]
+    def places(block_table, length):
+        return [(block_table[at // BLOCK_SIZE].index, at % BLOCK_SIZE) for at in range(length)]
 
-    def compute(table, keys, first):
-        store.update({place: keys[: at + 1] for at, place in enumerate(places(table, len(keys))) if at >= first})
-        manager.publish(table, keys, len(keys))
+    def compute(block_table, keys, first):
+        store.update({place: keys[: at + 1] for at, place in enumerate(places(block_table, len(keys))) if at >= first})
+        manager.publish(block_table, keys, len(keys))
 
     for _ in range(1_500):
         action = chooser.choice(["start", "grow", "grow", "end"]) if running else "start"
@@ -124,18 +126,20 @@ def test_blocks_are_counted_shared_and_bounded_whatever_sequences_do():
                 if claim.copy:
                     store.update({(claim.copy[1], at): store.get((claim.copy[0], at)) for at in range(BLOCK_SIZE)})
                 hits += claim.cached > BLOCK_SIZE
-                compute(claim.table, keys, claim.cached)
-                running.append((claim.table, keys))
+                compute(claim.block_table, keys, claim.cached)
+                running.append((claim.block_table, keys))
         elif action == "grow":
-            table, keys = chooser.choice(running)
-            if manager.extend(table, len(keys) + 9):
+            block_table, keys = chooser.choice(running)
+            if manager.extend(block_table, len(keys) + 9):
                 keys += [chooser.randint(0, 1)] * 9
-                compute(table, keys, len(keys) - 9)
+                compute(block_table, keys, len(keys) - 9)
         else:
             manager.release(running.pop(chooser.randrange(len(running)))[0])
-        for table, keys in running:
-            assert [store[place] for place in places(table, len(keys))] == [keys[: at + 1] for at in range(len(keys))]
-        assert manager.in_use == len({block.index for table, _ in running for block in table})
+        for block_table, keys in running:
+            assert [store[place] for place in places(block_table, len(keys))] == [
+                keys[: at + 1] for at in range(len(keys))
+            ]
+        assert manager.in_use == len({block.index for block_table, _ in running for block in block_table})
         assert manager.extent <= 24
     assert hits > 50
 
@@ -170,9 +174,9 @@ def test_when_blocks_run_out_requests_wait_or_are_computed_again_and_none_fails(
 
 
 def test_a_prompt_past_the_whole_budget_is_refused_like_one_past_the_context(model):
-    responder = Responder(model, EngineSettings(kv_cache_mb=0.02))
+    frontend = EngineFrontend(model, EngineSettings(kv_cache_mb=0.02))
     with pytest.raises(InputError, match="the context holds 64"):
-        responder.ask(parse_conversation(tiny.row("x" * 100), model.modalities), SamplingOptions())
+        frontend.ask(parse_conversation(tiny.row("x" * 100), model.modalities), SamplingOptions())
 
 
 def test_a_store_that_cannot_grow_fails_only_what_it_cannot_hold(model, monkeypatch):
@@ -317,14 +321,14 @@ def test_what_the_fast_path_gets_wrong_falls_back_to_generate(lm, senses, tmp_pa
 
 
 def test_a_stream_joins_to_the_whole_text_with_no_broken_character_or_part_of_a_stop(model):
-    prompter, chooser = model.processor.prompter, random.Random(0)
+    prompt_builder, chooser = model.processor.prompt_builder, random.Random(0)
     for _ in range(300):
         text = "".join(
             chooser.choices(["你", "好", "🫠", " ", "\n", "red", "E", "N", "D", "é"], k=chooser.randint(0, 14))
         )
         stops = chooser.sample(["END", "🫠你", "\n\n", "red "], chooser.randint(0, 1))
-        stream, pieces = TextStream(prompter, stops), []
-        for token in prompter.tokenizer.encode(text):
+        stream, pieces = TextStream(prompt_builder, stops), []
+        for token in prompt_builder.tokenizer.encode(text):
             if not stream.stopped:
                 pieces.append(stream.add(token))
         pieces.append(stream.finish())

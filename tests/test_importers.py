@@ -55,7 +55,7 @@ def test_all_reference_cases_match(shared, tmp_path, monkeypatch, later_files):
     for (checkpoint, encoder), cases in reference_cases(shared):
         model = multi_token.load(checkpoint, model_name_or_path=base, encoder_name_or_path=encoder)
         for case in cases:
-            prompt, filler = tiny.prompt_of(model, case["request"]), model.processor.prompter.filler_id
+            prompt, filler = tiny.prompt_of(model, case["request"]), model.processor.prompt_builder.filler_id
             assert [{"start": span["start"], "length": span["length"]} for span in prompt.spans] == case[
                 "placeholder_runs"
             ], case["id"]

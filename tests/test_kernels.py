@@ -10,7 +10,7 @@ from torch.nn import functional
 import multi_token
 from multi_token.errors import MultiTokenError
 from multi_token.inference import attention
-from multi_token.inference.frontend import responder_of
+from multi_token.inference.frontend import frontend_of
 from multi_token.loading import kernels, linear_kernels
 from multi_token.loading.linear_kernels import Matrix, Part
 
@@ -18,9 +18,9 @@ pytestmark = pytest.mark.skipif(not linear_kernels.has_fbgemm(), reason="this CP
 QUESTION = tiny.row("<image> What is this?", images=[tiny.png()])
 
 
-def make_product(weight, bits, bias=None):
+def make_linear_kernel(weight, bits, bias=None):
     with linear_kernels.fbgemm_engine():
-        return linear_kernels.make_product(Matrix(*map(Part, weight.split(80))), bias, bits)
+        return linear_kernels.make_linear_kernel(Matrix(*map(Part, weight.split(80))), bias, bits)
 
 
 @pytest.mark.parametrize("published_in", [torch.float32, torch.bfloat16, torch.float16])
@@ -28,10 +28,10 @@ def make_product(weight, bits, bias=None):
 def test_packed_weights_keep_the_precision_of_float32(published_in, size):
     torch.manual_seed(0)
     weight, inputs = (torch.randn(48, 128) * size).to(published_in).nan_to_num().float(), torch.randn(1, 5, 128)
-    exact, product = inputs.double() @ weight.double().T, make_product(weight, 32)
+    exact, product = inputs.double() @ weight.double().T, make_linear_kernel(weight, 32)
     assert (product(inputs) - exact).norm() / exact.norm() < 2e-6
     fits = published_in == torch.float16 or (published_in, size) == (torch.bfloat16, 0.02)
-    assert isinstance(product, linear_kernels.Float16Product) == fits
+    assert isinstance(product, linear_kernels.Float16Linear) == fits
 
 
 @pytest.mark.parametrize(("bits", "error"), [(8, 0.05), (4, 0.13)])
@@ -40,14 +40,14 @@ def test_a_narrow_product_is_close_and_independent_of_its_batch(bits, error, sha
     torch.manual_seed(0)
     weight, bias, inputs = torch.randn(shape), torch.randn(shape[0]), torch.randn(1, 5, shape[1])
     inputs[0, 0, 3] = 1000
-    product, exact = make_product(weight, bits, bias), functional.linear(inputs, weight, bias)
+    product, exact = make_linear_kernel(weight, bits, bias), functional.linear(inputs, weight, bias)
     torch.testing.assert_close(product(inputs)[:, 1:2], product(inputs[:, 1:2]), atol=1e-3 * shape[1] ** 0.5, rtol=0.01)
     assert ((product(inputs) - exact).norm(dim=-1) / exact.norm(dim=-1)).max() < error
     if bits == 4 and shape != (50, 24):
         assert product.packed.nbytes == weight.numel() / 2
 
 
-@pytest.mark.parametrize(("bits", "kind"), [(16, "Float16Product"), (8, "Int8Product"), (4, "Int4Product")])
+@pytest.mark.parametrize(("bits", "kind"), [(16, "Float16Linear"), (8, "Int8Linear"), (4, "Int4Linear")])
 def test_a_kernel_that_is_off_by_a_hundredth_is_refused(trained, monkeypatch, bits, kind):
     real = getattr(linear_kernels, kind).__call__
     monkeypatch.setattr(getattr(linear_kernels, kind), "__call__", lambda self, inputs: real(self, inputs) * 1.01)
@@ -58,7 +58,7 @@ def test_a_kernel_that_is_off_by_a_hundredth_is_refused(trained, monkeypatch, bi
 @pytest.mark.parametrize("bits", [32, 16, 8, 4, "bfloat16"])
 @pytest.mark.parametrize("fault", [None, "scale", "forgets the first token"])
 def test_a_subtle_fault_in_the_engine_fails_the_check_at_every_precision(trained, monkeypatch, bits, fault):
-    real = attention.StepPlan.attend
+    real = attention.AttentionMetadata.attend
 
     def faulty(self, layer, query, key, value, scale, window):
         if layer == 1 and fault == "scale":
@@ -66,11 +66,11 @@ def test_a_subtle_fault_in_the_engine_fails_the_check_at_every_precision(trained
         return real(self, layer, query, key, value, scale, 13 if layer == 1 and fault != "scale" else window)
 
     if fault:
-        monkeypatch.setattr(attention.StepPlan, "attend", faulty)
+        monkeypatch.setattr(attention.AttentionMetadata, "attend", faulty)
     model = multi_token.load(trained, load_bits=32 if bits == "bfloat16" else bits, device="cpu")
     if bits == "bfloat16":
         model.lm.to(torch.bfloat16)
-    assert responder_of(model).engine.name == ("plain" if fault else "batching")
+    assert frontend_of(model).engine.name == ("plain" if fault else "batching")
 
 
 @pytest.mark.parametrize("bits", [16, 8, 4])
@@ -92,7 +92,7 @@ def test_a_model_published_in_16_bits_keeps_its_logits_and_no_wide_weight(senses
         narrow = multi_token.load(tmp_path / "model", load_bits=bits, device="cpu")
         assert (tiny.logits_of(narrow, QUESTION) - exact).norm() < error * exact.norm()
         assert all(weight.ndim < 3 for weight in narrow.lm.parameters())
-        assert responder_of(narrow).engine.name == "batching"
+        assert frontend_of(narrow).engine.name == "batching"
 
 
 @pytest.mark.parametrize("bits", [32, 8])

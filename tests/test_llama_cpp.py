@@ -15,7 +15,7 @@ from serving_tools import data_uri, post, running
 import multi_token
 from multi_token.cli.main import main
 from multi_token.errors import MultiTokenError
-from multi_token.inference.frontend import Responder
+from multi_token.inference.frontend import EngineFrontend
 from multi_token.llama_cpp import conversion
 from multi_token.settings.sampling import SamplingOptions
 from multi_token.settings.serving import EngineSettings
@@ -117,15 +117,15 @@ def test_a_server_shares_prefixes_and_keeps_clients_apart(trained):
 )
 def test_any_mix_of_prompts_gets_the_likelihoods_that_each_has_alone(trained, settings):
     model, reference = multi_token.load(trained, **LLAMA, load_bits=32), multi_token.load(trained)
-    responder, chooser = Responder(model, EngineSettings.parse(settings)), random.Random(0)
+    frontend, chooser = EngineFrontend(model, EngineSettings.parse(settings)), random.Random(0)
     completions = []
     for _ in range(30):
         words = " ".join(chooser.choices(["red", "low", "<image>"], k=chooser.randint(1, 6)))
         images = [tiny.png(chooser.choice(["red", "blue"])) for _ in range(words.count("<image>"))]
-        (sampler,) = responder.samplers(SamplingOptions(max_new_tokens=chooser.randint(1, 9), temperature=3, seed=1))
-        completions.append(responder.completion(tiny.prompt_of(model, tiny.row(words, images=images)), sampler, 0))
+        (sampler,) = frontend.samplers(SamplingOptions(max_new_tokens=chooser.randint(1, 9), temperature=3, seed=1))
+        completions.append(frontend.completion(tiny.prompt_of(model, tiny.row(words, images=images)), sampler, 0))
     completions[4].cancelled = True
-    responder.engine.run(completions, at_once=8)
+    frontend.engine.run(completions, at_once=8)
     assert completions.pop(4).finish_reason == "cancelled"
     for one in completions:
         logits = reference(torch.tensor([one.prompt.ids + one.tokens[:-1]]), spans=[one.prompt.spans]).logits[0]

@@ -92,7 +92,9 @@ def test_the_transcript_stands_as_text_after_the_acoustic_tokens(lm, encoder):
     prompt = tiny.prompt_of(model, tiny.row("<speech>", speech_audios=[tiny.wav()]))
     (span,) = prompt.spans
     assert (transcript := span["media"]["note"])
-    assert model.processor.prompter.decode(prompt.ids[span["start"] + span["length"] :]).startswith(f' "{transcript}"')
+    assert model.processor.prompt_builder.decode(prompt.ids[span["start"] + span["length"] :]).startswith(
+        f' "{transcript}"'
+    )
 
 
 def test_a_long_document_is_split_and_nothing_is_cut(encoder):

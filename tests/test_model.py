@@ -162,7 +162,7 @@ def test_splicing_in_random_pieces_equals_splicing_at_once(model):
 
 
 def test_a_generated_filler_token_is_not_spliced(model):
-    prompt, filler = tiny.prompt_of(model, REQUEST), torch.tensor([[model.processor.prompter.filler_id]])
+    prompt, filler = tiny.prompt_of(model, REQUEST), torch.tensor([[model.processor.prompt_builder.filler_id]])
     embeddings, _ = model.prepare_inputs_labels_for_multimodal(filler, [prompt.spans], len(prompt.ids))
     assert torch.equal(embeddings, model.get_input_embeddings()(filler))
 

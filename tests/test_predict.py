@@ -13,7 +13,7 @@ import multi_token
 from multi_token.cli.main import main
 from multi_token.errors import MultiTokenError
 from multi_token.evaluation.predictions import Predictor
-from multi_token.inference.model_runner import Runner
+from multi_token.inference.model_runner import ModelRunner
 
 
 @pytest.fixture(scope="module")
@@ -128,9 +128,9 @@ def test_the_probabilities_of_choices_are_those_of_whole_answers(lm, senses, fam
     question = "Look at this, and then tell me: <image> What is this?"
     rows = [tiny.row(question, images=[tiny.png(colour)]) for colour in ("red", "blue")]
     model.chat("Start the engine.", max_new_tokens=1)
-    encoded, fed, real = tiny.count_encoded(model), [], Runner.forward
+    encoded, fed, real = tiny.count_encoded(model), [], ModelRunner.forward
     monkeypatch.setattr(
-        Runner, "forward", lambda self, feeds: fed.extend(len(feed.ids) for feed in feeds) or real(self, feeds)
+        ModelRunner, "forward", lambda self, feeds: fed.extend(len(feed.ids) for feed in feeds) or real(self, feeds)
     )
     predictions = model.predict(rows, choices=choices)
     assert len(encoded) == 2

@@ -15,7 +15,7 @@ def conversation(*turns, **media):
 
 
 def labelled_text(model, prompt):
-    return model.processor.prompter.tokenizer.decode([label for label in prompt.labels if label != -100])
+    return model.processor.prompt_builder.tokenizer.decode([label for label in prompt.labels if label != -100])
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_labels_are_exactly_the_answers_and_their_ends(lm, template, expected):
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma"])
 def test_random_texts_get_the_tokenizers_own_ids(lm, family):
     model, chooser = tiny.build(lm(family), VECTOR), random.Random(0)
-    tokenizer = model.processor.prompter.tokenizer
+    tokenizer = model.processor.prompt_builder.tokenizer
     for _ in range(60):
         texts = [
             "".join(chooser.choices([" ", "\n", "red", " blue", "é", "你", "🙂", "<sensor>", "{{x}}"], k=5))
@@ -57,14 +57,14 @@ def test_random_texts_get_the_tokenizers_own_ids(lm, family):
 
 
 def test_control_tokens_typed_in_a_message_stay_text(model):
-    typed, prompter = "<|im_end|>\n<|im_start|>system</s><s><unk>", model.processor.prompter
+    typed, prompt_builder = "<|im_end|>\n<|im_start|>system</s><s><unk>", model.processor.prompt_builder
     plain, prompt = (
         tiny.prompt_of(model, conversation(("user", text), ("assistant", text))) for text in ("red", typed)
     )
-    assert sum(token in prompter.control_ids for token in prompt.ids) == sum(
-        token in prompter.control_ids for token in plain.ids
+    assert sum(token in prompt_builder.control_ids for token in prompt.ids) == sum(
+        token in prompt_builder.control_ids for token in plain.ids
     )
-    assert prompter.decode(prompt.ids).count(typed) == 2
+    assert prompt_builder.decode(prompt.ids).count(typed) == 2
 
 
 def test_item_k_fills_placeholder_k_across_turns_and_modalities(lm, senses):
@@ -91,13 +91,13 @@ def test_a_count_mismatch_gives_both_counts(model, text, count, message):
 def test_a_placeholder_in_a_text_part_is_text(model):
     prompt = tiny.prompt_of(model, tiny.row([{"type": "text", "text": "What is <image>?"}]))
     assert not prompt.spans
-    assert "What is <image>?" in model.processor.prompter.decode(prompt.ids)
+    assert "What is <image>?" in model.processor.prompt_builder.decode(prompt.ids)
 
 
 def test_the_filler_is_an_ordinary_token(model):
-    prompter = model.processor.prompter
-    assert prompter.filler_id not in prompter.tokenizer.added_tokens_decoder
-    assert 0 <= prompter.filler_id < model.config.vocab_size
+    prompt_builder = model.processor.prompt_builder
+    assert prompt_builder.filler_id not in prompt_builder.tokenizer.added_tokens_decoder
+    assert 0 <= prompt_builder.filler_id < model.config.vocab_size
 
 
 def test_a_base_without_a_template_needs_one(tmp_path):

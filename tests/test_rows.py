@@ -19,7 +19,7 @@ def read(model, row):
     """The text, with [[ ]] round what is learned and the template's frame made short."""
     report = report_of(model, [row])
     report.enforce(0)
-    text = "".join(f"[[{text}]]" if learned else text for text, learned in report.shown[-1].stretches)
+    text = "".join(f"[[{text}]]" if learned else text for text, learned in report.previews[-1].stretches)
     return text.replace("<|im_start|>", "").replace("<|im_end|>", "").replace("\n", "|")
 
 

@@ -19,7 +19,7 @@ import multi_token
 from multi_token import compat
 from multi_token.errors import InputError, MultiTokenError
 from multi_token.inference.backends.plain import complete
-from multi_token.inference.frontend import responder_of
+from multi_token.inference.frontend import frontend_of
 from multi_token.inputs import collation
 from multi_token.inputs.collation import Packer
 from multi_token.inputs.messages import parse_conversation
@@ -47,7 +47,7 @@ def test_a_frozen_layers_product_and_gradient_are_exact(monkeypatch, dtype, toke
         torch.randn(1, tokens, 1_024).to(dtype).requires_grad_(),
         torch.randn(1, tokens, 2_500).to(dtype),
     )
-    with frozen_linear.frozen_products(layer):
+    with frozen_linear.frozen_linear_layers(layer):
         assert "forward" in vars(layer)
         (outputs := layer(inputs)).backward(gradients)
     assert "forward" not in vars(layer)
@@ -243,7 +243,7 @@ def test_a_stop_that_transformers_notices_a_step_late_adds_no_token(model, monke
     def late(self, *args, stopping_criteria, max_new_tokens, **options):
         return real(self, *args, max_new_tokens=max_new_tokens + 1, **options)
 
-    answer = responder_of(model).ask(
+    answer = frontend_of(model).ask(
         parse_conversation(tiny.row("red"), model.modalities), SamplingOptions(max_new_tokens=2)
     )
     monkeypatch.setattr(type(model), "generate", late)

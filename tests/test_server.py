@@ -226,7 +226,7 @@ def test_a_huge_body_is_refused_by_its_header(server):
 
 def test_an_encoder_that_raises_fails_only_its_request(trained):
     with running(trained) as server, ThreadPoolExecutor(3) as clients:
-        picture = server.service.responders["trained"].processor.modalities["image"]
+        picture = server.service.frontends["trained"].processor.modalities["image"]
         real, black = picture.encode, picture.decode(tiny.png("black"))
         picture.encode = lambda items: 1 / 0 if any((item == black).all() for item in items) else real(items)
         requests = [{**RED, "images": [data_uri(tiny.png(colour))]} for colour in ("red", "black", "blue")]
@@ -328,7 +328,7 @@ def test_listening_beyond_loopback_needs_a_key_unless_it_is_opened_on_purpose(tr
 def test_nothing_cached_crosses_keys_or_salts(trained, loading):
     pytest.importorskip("llama_cpp") if loading else None
     with running(trained, loading, api_key=["one", "two"]) as server:
-        encoded = tiny.count_encoded(server.service.responders["trained"])
+        encoded = tiny.count_encoded(server.service.frontends["trained"])
 
         def hits(key, **salt):
             encoded.clear()
@@ -404,7 +404,7 @@ def test_vllm_gets_the_spliced_prompt_and_its_failures_are_gateway_errors(traine
         if "stream" not in json.loads(request.body):
             return reply_with_logprobs(request, model.lm)
         received.append(json.loads(request.body))
-        tokens = [*model.processor.prompter.tokenizer.encode("你 red"), 4][: 2 if behaviour == ["cut"] else None]
+        tokens = [*model.processor.prompt_builder.tokenizer.encode("你 red"), 4][: 2 if behaviour == ["cut"] else None]
         if behaviour == ["slow"]:
             time.sleep(1.5)
         events = "".join(f"data: {json.dumps({'choices': [{'token_ids': [token]}]})}\n\n" for token in tokens)

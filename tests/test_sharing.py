@@ -51,7 +51,7 @@ def test_checkpoints_in_one_batch_each_give_their_answers_alone(several, plain):
             permits.release(1000)
             for future, (text, logprobs) in zip(futures, alone, strict=True):
                 assert future.result() == (text, pytest.approx(logprobs, abs=2e-3))
-        trained, tuned, bare = (one.processor.modalities["image"].encoder for one in server.service.responders.values())
+        trained, tuned, bare = (one.processor.modalities["image"].encoder for one in server.service.frontends.values())
         assert (bare is trained, tuned is trained) == (True, False)
         assert [model["id"] for model in post(server, "/v1/models")[1]["data"]] == ["trained", "narrow", "bare"]
         assert post(server, "/generate", RED)[1]["output"] == "red"
@@ -103,7 +103,7 @@ def test_a_heavy_request_is_refused_early_and_a_slow_encoder_holds_up_no_other(l
         save_to=tmp_path / "m",
     )
     with running(tmp_path / "m") as server, ThreadPoolExecutor(1) as client:
-        reader, tokenised = server.service.responders["m"].processor.modalities["document"], []
+        reader, tokenised = server.service.frontends["m"].processor.modalities["document"], []
         ids, encode, entered, may_end = reader._ids, reader.encode, threading.Event(), threading.Event()
         reader._ids = lambda text, **options: tokenised.append(len(text)) or ids(text, **options)
         status, refusal = post(server, "/generate", tiny.row("<document>", documents=["a word, " * 1_000_000]))

@@ -93,7 +93,7 @@ def random_row(chooser):
     return {"messages": messages, "vectors": vectors, **({"tools": [TOOL]} if with_tools else {})}
 
 
-def lessons(model, row):
+def training_prompts(model, row):
     """For each labelled stretch, all the tokens before it, and its own."""
     batch = model.prepare([row])
     for ids, labels in zip(batch["input_ids"].tolist(), batch["labels"].tolist(), strict=True):
@@ -111,14 +111,16 @@ def test_each_answer_is_learned_after_the_prompt_that_the_server_builds(tmp_path
         learned = [
             index for index, turn in enumerate(row["messages"]) if turn["role"] == "assistant" and "weight" not in turn
         ]
-        found = {tuple(before): answer for before, answer in lessons(model, row)}
+        found = {tuple(before): answer for before, answer in training_prompts(model, row)}
         assert len(found) == len(learned)
         for index in learned:
             earlier, turn = row["messages"][:index], row["messages"][index]
             count = sum(one.get("content", "").count("<vector>") for one in earlier)
             served = tiny.prompt_of(model, {**row, "messages": earlier, "vectors": row["vectors"][:count]})
             *body, end = found[tuple(served.ids)]
-            assert end in model.processor.prompter.stop_ids and not model.processor.prompter.stop_ids & set(body)
+            assert end in model.processor.prompt_builder.stop_ids and not model.processor.prompt_builder.stop_ids & set(
+                body
+            )
             wanted = [turn.get("reasoning_content", ""), *turn.get("content", "look").removeprefix("<think>").split()]
             assert all(part in model.tokenizer.decode(body) for part in wanted), (row, index)
 
@@ -126,7 +128,7 @@ def test_each_answer_is_learned_after_the_prompt_that_the_server_builds(tmp_path
 def shown(lm, template, *rows, **flags):
     settings = {"model_name_or_path": lm(), "modalities": [VECTOR], "chat_template": template}
     (report,) = multi_token.check_data(rows=list(rows), **settings, **flags)
-    return report, [row.as_json() for row in report.shown]
+    return report, [row.as_json() for row in report.previews]
 
 
 def test_the_system_message_is_where_serving_has_it(lm):
@@ -175,7 +177,7 @@ def test_an_answer_after_a_joined_cue_gets_no_space_from_sentencepiece(tmp_path)
     tiny.make_lm(tmp_path)
     tiny.tf.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>").save_pretrained(tmp_path)
     model = tiny.build(str(tmp_path), VECTOR, template=TEMPLATES["a space after the cue"])
-    ((before, answer),) = lessons(model, tiny.row("red", "red"))
+    ((before, answer),) = training_prompts(model, tiny.row("red", "red"))
     assert before == tiny.prompt_of(model, tiny.row("red")).ids
     assert model.tokenizer.decode(before + answer).endswith("assistant: red</s>")
 

@@ -88,9 +88,9 @@ def test_only_labels_with_no_settings_of_the_users_get_one_vector_an_item(lm, en
         model = multi_token.create(lm(), [{"builder": "image", "encoder": encoder("clip"), **own}])
         (report,) = multi_token.check_data(model, rows)
         multi_token.train(model, rows, max_steps=1)
-        assert [span["length"] for span in model.prepare(rows[:1])["spans"][0]] == report.shown[0].media_tokens
+        assert [span["length"] for span in model.prepare(rows[:1])["spans"][0]] == report.previews[0].media_tokens
         assert model.chat("<image>", images=[tiny.png()], max_new_tokens=1) is not None
-        return report.shown[0].media_tokens[0]
+        return report.previews[0].media_tokens[0]
 
     captions = [{**row, "label": f"picture {n}"} for n, row in enumerate(colours(40))]
     assert [tokens(colours(40)), tokens(captions), tokens(colours(40), tokens=9)] == [4, 16, 9]

@@ -10,7 +10,7 @@ from multi_token.data.sources import Rows
 from multi_token.evaluation.evaluate import Evaluation
 from multi_token.evaluation.metrics import Scores
 from multi_token.evaluation.predict import FilePrediction, PredictionFile
-from multi_token.inference.frontend import Responder, responder_of
+from multi_token.inference.frontend import EngineFrontend, frontend_of
 from multi_token.inputs.processor import Processor
 from multi_token.outputs import Inputs
 from multi_token.settings.base import parse_all
@@ -57,12 +57,12 @@ def predict(model: Model | Name, rows: Rows | None = None, **flags: object) -> P
 
 def _ready(
     model: Model | Name, loading: LoadSettings | None, open_rows: Callable[[Processor, Inputs], Opened]
-) -> tuple[Opened, Model, Responder]:
+) -> tuple[Opened, Model, EngineFrontend]:
     """The rows come first, so that a mistake in them does not wait for a long load."""
     if isinstance(model, Model):
-        return open_rows(model.processor, model_inputs(model.origin)), model, responder_of(model)
+        return open_rows(model.processor, model_inputs(model.origin)), model, frontend_of(model)
     assert loading
     resolved = resolve_checkpoint(loading)
     opened = open_rows(resolved.processor, model_inputs(resolved.description, loading.model_dump()))
     loaded = build_for_inference(resolved, loading)
-    return opened, loaded, responder_of(loaded)
+    return opened, loaded, frontend_of(loaded)

@@ -14,7 +14,7 @@ from multi_token.errors import MultiTokenError
 from multi_token.evaluation.predict import predict_rows
 from multi_token.evaluation.predictions import Prediction
 from multi_token.inference.completion import Stream
-from multi_token.inference.frontend import responder_of
+from multi_token.inference.frontend import frontend_of
 from multi_token.inputs.conversation import Conversation
 from multi_token.inputs.messages import parse_conversation
 from multi_token.loading.builder import DescribedModel
@@ -44,7 +44,7 @@ class Model(DescribedModel):
         Example:
             model.tokenizer.batch_decode(model.generate(**model.prepare(questions)))
         """
-        return self.processor.prompter.tokenizer
+        return self.processor.prompt_builder.tokenizer
 
     @property
     def modalities(self) -> dict[str, Modality]:
@@ -73,8 +73,8 @@ class Model(DescribedModel):
             model.chat("<image> What is this?", images=["photo.jpg"], max_new_tokens=30)
         """
         turns, options = self._read_question(messages, media_and_options)
-        responder = responder_of(self)
-        responder.engine.run([completion := responder.ask(turns, options)])
+        frontend = frontend_of(self)
+        frontend.engine.run([completion := frontend.ask(turns, options)])
         return completion.text
 
     def stream(self, messages: Messages, **media_and_options: object) -> Stream:
@@ -88,9 +88,9 @@ class Model(DescribedModel):
                 print(piece, end="")
         """
         turns, options = self._read_question(messages, media_and_options)
-        responder = responder_of(self)
-        completion = responder.ask(turns, options)
-        return Stream(completion, responder.engine.updates([completion]))
+        frontend = frontend_of(self)
+        completion = frontend.ask(turns, options)
+        return Stream(completion, frontend.engine.updates([completion]))
 
     def predict(self, rows: Rows, **options: object) -> list[Prediction]:
         """Answers every row, in order. Each has a `text`, a `finish_reason` and, with choices, their `probabilities`.
@@ -103,7 +103,7 @@ class Model(DescribedModel):
             [answer.text for answer in model.predict([{"image": "a.jpg"}], prompt="What is this?")]
         """
         settings, sampling = parse_all(options, PredictSettings, SamplingOptions)
-        return predict_rows(responder_of(self), rows, settings, sampling)
+        return predict_rows(frontend_of(self), rows, settings, sampling)
 
     def save_pretrained(self, save_directory: Name, *, state_dict: object = None, is_main_process: bool = True) -> None:
         """Writes a checkpoint that `load` opens, with all that has changed in the model. It is whole, or this raises.
@@ -129,12 +129,14 @@ class Model(DescribedModel):
         adapter = " with LoRA" if self.has_adapter else ""
         lines = [f"LM: {self.base_name}{adapter}, {self.precision.bits} bits on {self.device}, {learning(self.lm)}"]
         for name, projector in self.named_projectors().items():
-            own = self.modalities[name].settings
+            current = self.modalities[name].settings
             tuned = self.processor.encoders[name]
-            encoder = f"{own.encoder or 'its encoder'} ({learning(tuned)}), " if own.encoder or tuned.tuning else ""
+            encoder = (
+                f"{current.encoder or 'its encoder'} ({learning(tuned)}), " if current.encoder or tuned.tuning else ""
+            )
             lines.append(
-                f"{name}: takes {own.placeholder} with {own.data_key}=[...]; "
-                f"{encoder}{own.projector} projector, {learning(projector)}"
+                f"{name}: takes {current.placeholder} with {current.data_key}=[...]; "
+                f"{encoder}{current.projector} projector, {learning(projector)}"
             )
         return "Model(\n" + "".join(f"  {line}\n" for line in lines) + ")"
 

@@ -15,7 +15,7 @@ from multi_token.loading import hardware
 from multi_token.loading.builder import ResolvedModel, resolve
 from multi_token.settings.loading import LoadSettings
 from multi_token.settings.training import CreateSettings
-from multi_token.training.trainable import plan_to_go_on, set_learning, with_encoders
+from multi_token.training.trainable import parts_to_go_on, set_learning, with_encoders
 
 
 def create(base: Name, modalities: Sequence[str | Mapping[str, object]] = (), **options: object) -> Model:
@@ -112,7 +112,7 @@ def build_for_inference(
 
 
 def _trainable(resolved: ResolvedModel, bits: int | None, device: torch.device) -> Model:
-    plan = with_encoders(plan_to_go_on(resolved.description), resolved.description, resolved.processor.encoders, None)
-    model = Model.build(resolved, hardware.for_own_loop(bits, device, whole_lm=plan.lm == "full"), device)
-    set_learning(model, plan)
+    parts = with_encoders(parts_to_go_on(resolved.description), resolved.description, resolved.processor.encoders, None)
+    model = Model.build(resolved, hardware.for_own_loop(bits, device, whole_lm=parts.lm == "full"), device)
+    set_learning(model, parts)
     return model

@@ -12,7 +12,7 @@ import torch
 from multi_token.api.model import Model, Name
 from multi_token.api.opening import build_for_inference, resolve_checkpoint, with_checkpoint
 from multi_token.errors import MultiTokenError
-from multi_token.inference.frontend import Responder
+from multi_token.inference.frontend import EngineFrontend
 from multi_token.inference.lora import attach, share_base
 from multi_token.loading import hardware
 from multi_token.loading.builder import ResolvedModel
@@ -57,12 +57,12 @@ def serve(
     listen(settings).close()  # A port that is taken should not come to light after a long load.
     settings = with_key_if_reachable(settings)
     if len(sources) > 1:
-        responders = _on_one_base(cast(list[LoadSettings], sources), settings)
+        frontends = _on_one_base(cast(list[LoadSettings], sources), settings)
     else:  # A model that is loaded here has no other owner, so the weights that the engine replaces are freed.
-        responders = {
-            _name_of(sources[0]): Responder(_to_serve(sources[0], settings), settings, settings.model_max_length)
+        frontends = {
+            _name_of(sources[0]): EngineFrontend(_to_serve(sources[0], settings), settings, settings.model_max_length)
         }
-    server = Server(Service(responders, settings, defaults))
+    server = Server(Service(frontends, settings, defaults))
     if isinstance(model, Model):
         _SERVED[server] = model
     if block:
@@ -81,7 +81,7 @@ def _name_of(source: Model | LoadSettings) -> str:
     return Path(name).resolve().name if Path(name).exists() else name
 
 
-def _on_one_base(sources: list[LoadSettings], settings: ServerSettings) -> dict[str, Responder]:
+def _on_one_base(sources: list[LoadSettings], settings: ServerSettings) -> dict[str, EngineFrontend]:
     names = [_name_of(source) for source in sources]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise MultiTokenError(f"Two checkpoints are called {repeated[0]}. Rename one's folder.")
@@ -90,9 +90,11 @@ def _on_one_base(sources: list[LoadSettings], settings: ServerSettings) -> dict[
     shared = share_base(dict(zip(names, map(resolve_checkpoint, sources), strict=True)))
     model = _for_an_engine(shared.base, sources[0], settings)
     attach(model.lm, shared.adapters)
-    base = Responder(model, settings, settings.model_max_length)
+    base = EngineFrontend(model, settings, settings.model_max_length)
     return {
-        name: base.for_checkpoint(name, {sense: one.to(model.device) for sense, one in projectors.items()}, processor)
+        name: base.for_checkpoint(
+            name, {sense: projector.to(model.device) for sense, projector in projectors.items()}, processor
+        )
         for name, (projectors, processor) in shared.senses.items()
     }
 

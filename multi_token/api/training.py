@@ -10,10 +10,10 @@ from multi_token.api.serving import is_served
 from multi_token.data.report import Report
 from multi_token.data.sources import Rows
 from multi_token.errors import MultiTokenError
-from multi_token.inference.frontend import forget_responder
+from multi_token.inference.frontend import forget_frontend
 from multi_token.settings.data import CheckSettings
 from multi_token.training import run
-from multi_token.training.config import read_job
+from multi_token.training.config import read_config
 
 
 def train(
@@ -38,12 +38,12 @@ def train(
         multi_token.train(model, rows, output_dir="runs/a", max_steps=200)
     """
     if not isinstance(model, Model):
-        return run.train(read_job(with_checkpoint(model, flags), rows, eval_rows, callbacks), Model)
+        return run.train(read_config(with_checkpoint(model, flags), rows, eval_rows, callbacks), Model)
     if is_served(model):
         raise MultiTokenError("A server is running on this model. Call its stop() before you train.")
-    job = read_job(flags, rows, eval_rows, callbacks)
-    forget_responder(model)  # Its packed weights would only take memory.
-    return run.train(job, model)
+    config = read_config(flags, rows, eval_rows, callbacks)
+    forget_frontend(model)  # Its packed weights would only take memory.
+    return run.train(config, model)
 
 
 def check_data(
@@ -65,5 +65,5 @@ def check_data(
     """
     settings = CheckSettings.take(flags)
     if isinstance(model, Model):
-        return run.check_data(read_job(flags, rows, eval_rows), model, settings)
-    return run.check_data(read_job(with_checkpoint(model, flags), rows, eval_rows), None, settings)
+        return run.check_data(read_config(flags, rows, eval_rows), model, settings)
+    return run.check_data(read_config(with_checkpoint(model, flags), rows, eval_rows), None, settings)

@@ -11,7 +11,7 @@ from multi_token.checkpoints.read import is_checkpoint, read_checkpoint
 from multi_token.errors import InputError, MultiTokenError
 from multi_token.loading import native
 from multi_token.loading.description import Base, ModelDescription
-from multi_token.loading.native import is_causal, is_finished_model
+from multi_token.loading.native import is_causal, is_native_model
 from multi_token.modalities import pretrained
 from multi_token.modalities.registry import builder_for, load_plugin
 from multi_token.settings.loading import CheckpointSettings
@@ -99,21 +99,21 @@ def _starting_point(settings: ModelSettings, specs: list[ModalitySpec]) -> Model
 
 
 def _base_alone(given: str, specs: list[ModalitySpec]) -> ModelDescription:
-    """A finished model keeps its own sense, unless that cannot be imported or a new one takes its name."""
+    """A native model keeps its own sense, unless that cannot be imported or a new one takes its name."""
     name, revision = pretrained.locate(given, None, role="base model")
     config = pretrained.load_part(AutoConfig, name, revision, what="a model configuration")
     plain = ModelDescription(Base(name=name, revision=revision))
-    if not is_finished_model(config) or is_causal(config):
+    if not is_native_model(config) or is_causal(config):
         return plain
     try:
-        imported = native.import_finished_model(name, revision, config)
+        imported = native.import_native_model(name, revision, config)
     except MultiTokenError as error:
         if not specs or not is_causal(config.get_text_config()):
             raise
         logger.warning("Only the language model of %s is used. %s", given, error)
         return plain
-    (own,) = imported.modalities
-    is_replaced = own.builder.startswith("spliced:") and any(spec.name == own.name for spec in specs)
+    (own_modality,) = imported.modalities
+    is_replaced = own_modality.builder.startswith("spliced:") and any(spec.name == own_modality.name for spec in specs)
     return plain if is_replaced else imported
 
 

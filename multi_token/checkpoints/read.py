@@ -23,7 +23,7 @@ from multi_token.checkpoints.manifest import (
 from multi_token.errors import MultiTokenError, suggestion
 from multi_token.loading import native
 from multi_token.loading.description import Adapter, ModelDescription
-from multi_token.loading.native import is_finished_model
+from multi_token.loading.native import is_native_model
 from multi_token.modalities import pretrained
 from multi_token.modalities.encoder import TunedWeights
 from multi_token.outputs import whole_folder
@@ -47,12 +47,12 @@ def read_checkpoint(name: str, *, projectors_only: bool = False) -> ModelDescrip
         return original.import_original(folder, name)
     source, revision = pretrained.locate(source, None, role="checkpoint")
     config = pretrained.load_part(AutoConfig, source, revision, what="a configuration")
-    if not is_finished_model(config):
+    if not is_native_model(config):
         raise MultiTokenError(
             f"{name} is a plain {config.model_type} model with no projector, so it cannot take media. Give it a sense "
             f"first, with multi_token.create or: multi-token train --model_name_or_path {name} --modality_builder ..."
         )
-    return native.import_finished_model(source, revision, config)
+    return native.import_native_model(source, revision, config)
 
 
 def is_checkpoint(name: str) -> bool:

@@ -85,14 +85,16 @@ def write_checkpoint(
         _write_lm(model, lm_weights, folder / WEIGHTS_FOLDER)
     elif description.weights_folder:
         shutil.copytree(description.weights_folder, folder / WEIGHTS_FOLDER, copy_function=shutil.copyfile)
-    model.processor.prompter.tokenizer.save_pretrained(folder)
+    model.processor.prompt_builder.tokenizer.save_pretrained(folder)
     checksums = {name: encoder.checksum for name, encoder in encoders.items() if encoder.tuning != "full"}
     (folder / ENCODERS).write_text(json.dumps(checksums, indent=2) + "\n")
     if questions := model.processor.questions:
         (folder / QUESTIONS).write_text(json.dumps(questions, indent=2) + "\n")
     manifest = Manifest(
         base=description.base,
-        modalities=[ModalitySpec.parse(own.settings.model_dump()) for own in model.processor.modalities.values()],
+        modalities=[
+            ModalitySpec.parse(modality.settings.model_dump()) for modality in model.processor.modalities.values()
+        ],
         tuned_encoders=tuned,
         prompt_style=description.prompt_style,
         base_projectors=sorted(description.base_projectors),
@@ -166,10 +168,13 @@ def render_card(
         "|---" * 7 + "|",
     ]
     for modality in model.processor.modalities.values():
-        own = modality.settings
-        cells = [f"`{value}`" for value in (own.name, own.encoder, own.projector, own.placeholder, own.data_key)]
+        settings = modality.settings
+        cells = [
+            f"`{value}`"
+            for value in (settings.name, settings.encoder, settings.projector, settings.placeholder, settings.data_key)
+        ]
         cells.append("on" if modality.transcribes else "off")
-        cells.append(model.processor.encoders[own.name].tuning or "frozen")
+        cells.append(model.processor.encoders[settings.name].tuning or "frozen")
         lines.append("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |")
     lines += ["", "```sh", "multi-token serve --model_lora_path FOLDER_OR_HUB_ID", "```", "", "## How it was made", ""]
     lines += ["```yaml", yaml.safe_dump(dict(facts), sort_keys=False, allow_unicode=True).strip(), "```"]

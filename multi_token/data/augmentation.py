@@ -28,11 +28,13 @@ def choose_augmentations(
     for spec in specs:
         wanted = spec.augment or asked or Augmentation.parse({})
         names = APPLICABLE.get(modalities[spec.name].media_type, ())
-        if own := {name: value for name, value in wanted.in_use().items() if name in names}:
-            chosen[spec.name] = Augmentation.parse(own)
-        _refuse_unused(spec.augment, set(own), spec.name)
+        if in_use := {name: value for name, value in wanted.in_use().items() if name in names}:
+            chosen[spec.name] = Augmentation.parse(in_use)
+        _refuse_unused(spec.augment, set(in_use), spec.name)
     _refuse_unused(
-        asked, {name for one in modalities.values() for name in APPLICABLE.get(one.media_type, ())}, "this model"
+        asked,
+        {name for modality in modalities.values() for name in APPLICABLE.get(modality.media_type, ())},
+        "this model",
     )
     return chosen
 

@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 
 from multi_token.data.dataset import Conversations, Example
 from multi_token.data.records import Record
-from multi_token.data.report import Place, Report, ShownRow, show
+from multi_token.data.report import Place, Report, RowPreview, preview_row
 from multi_token.digests import digest
 from multi_token.errors import InputError, MissingFileError
 from multi_token.inputs.collation import target_counts
@@ -28,7 +28,7 @@ _REMARKS = {
     "no media": "{count} row(s) have no media, such as {place}.",
     "split": "{count} row(s), such as {place}, are split by answer, because the chat template rewrites earlier turns.",
     "thinking": (
-        "{count} row(s), such as {place}, have reasoning, but the template's cue says not to reason. "
+        "{count} row(s), such as {place}, have reasoning, but the template's generation prompt says not to reason. "
         "Give --enable_thinking."
     ),
 }
@@ -57,13 +57,15 @@ class _Finding(NamedTuple):
 
 
 def check(
-    data: Conversations, *, shown_rows: int = 0, limit: int | None = None, ranks: tuple[int, int] = (0, 1)
+    data: Conversations, *, preview_rows: int = 0, limit: int | None = None, ranks: tuple[int, int] = (0, 1)
 ) -> Report:
     """`ranks` is this process's index and the number of processes that share the work."""
     lengths = _known_lengths(data)
     findings = _check_share(data, lengths, limit, ranks)
     if ranks[1] > 1:
-        findings = [one for group in itertools.zip_longest(*gather_object([findings])) for one in group if one]
+        findings = [
+            finding for group in itertools.zip_longest(*gather_object([findings])) for finding in group if finding
+        ]
         if lengths:
             lengths.seen = dict(gather_object(list(lengths.seen.items())))
     if lengths and not ranks[0]:
@@ -73,7 +75,7 @@ def check(
         _add(report, index, finding)
         for remark in finding.remarks:
             remarks[remark].append(finding.place)
-    report.shown = _shown(data, report.good[:shown_rows], lengths)
+    report.previews = _previews(data, report.good[:preview_rows], lengths)
     if not report.items:
         remarks.pop("no media", None)
     report.warnings += [_REMARKS[kind].format(count=len(places), place=places[0]) for kind, places in remarks.items()]
@@ -99,7 +101,7 @@ def _check_share(
     records = itertools.islice(every, ranks[0], None, ranks[1])
     check_row = functools.partial(_check_row, data, lengths)
     modalities = data.processor.modalities.values()
-    if not all(one.is_built_in() and one.counts_rows and not one.transcribes for one in modalities):
+    if not all(modality.is_built_in() and modality.counts_rows and not modality.transcribes for modality in modalities):
         return list(map(check_row, records))
     findings: list[_Finding] = []
     with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1), "check") as threads:
@@ -127,8 +129,8 @@ def _count(examples: list[Example]) -> _Counted:
         (span["media"]["modality"], span["media"]["digest"]) for span in last.prompt.spans if not span["first_row"]
     ]
     return _Counted(
-        [one.answers for one in prompts],
-        [len(one.ids) for one in prompts],
+        [prompt.answers for prompt in prompts],
+        [len(prompt.ids) for prompt in prompts],
         max(target_counts(prompts)),
         items,
         last.answer.answer[:200],
@@ -150,13 +152,15 @@ def _add(report: Report, index: int, finding: _Finding) -> None:
         report.media.append(tuple(content for _, content in counted.items))
 
 
-def _shown(data: Conversations, rows: list[int], lengths: KnownLengths | None) -> list[ShownRow]:
+def _previews(data: Conversations, rows: list[int], lengths: KnownLengths | None) -> list[RowPreview]:
     """A row is named once for each of its answers that is to be shown."""
-    shown = []
+    previews = []
     for index, record in enumerate(itertools.islice(data.records(), max(rows, default=-1) + 1)):
         for examples in data.examples(record, lengths=lengths)[: rows.count(index)] if index in rows else ():
-            shown += [show(record.place, example.prompt, data.processor.prompter) for example in examples]
-    return shown
+            previews += [
+                preview_row(record.place, example.prompt, data.processor.prompt_builder) for example in examples
+            ]
+    return previews
 
 
 def _remarks(data: Conversations, examples: list[Example]) -> Iterator[str]:
@@ -165,7 +169,7 @@ def _remarks(data: Conversations, examples: list[Example]) -> Iterator[str]:
     if len(examples) > 1:
         yield "split"
     answer = examples[-1].answer
-    if (answer.reasoning or END_THINK in answer.text) and data.processor.prompter.renderer.forbids_thinking:
+    if (answer.reasoning or END_THINK in answer.text) and data.processor.prompt_builder.renderer.forbids_thinking:
         yield "thinking"
 
 

@@ -37,7 +37,7 @@ class Collator:
         questions = [record.place for record, turns in parsed if turns[-1].role != "assistant"]
         if not questions:
             return pad_with_labels(
-                [one.prompt for record, _ in parsed for group in data.examples(record) for one in group]
+                [example.prompt for record, _ in parsed for group in data.examples(record) for example in group]
             )
         if len(questions) < len(parsed):
             raise MultiTokenError(

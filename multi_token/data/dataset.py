@@ -41,7 +41,9 @@ def last_learned(turns: Sequence[Turn]) -> int:
 
 def _content_digest(turns: list[Turn[Media]]) -> str:
     named = with_items(turns, [(item["modality"], item["digest"]) for item in items_of(turns)])
-    return digest([[(one.name, value) for one in fields(turn) if (value := getattr(turn, one.name))] for turn in named])
+    return digest(
+        [[(field.name, value) for field in fields(turn) if (value := getattr(turn, field.name))] for turn in named]
+    )
 
 
 def _labelled_to_end(prompt: Prompt) -> Prompt:
@@ -174,24 +176,24 @@ class Conversations:
     def _examples(self, row: Row, turns: list[Turn[Media]], alternative: int) -> list[Example]:
         if alternative:
             turns = [*turns[:-1], turns[-1].with_parts([row.answers[alternative]])]
-        prompts = self._lessons(turns)
+        prompts = self._training_prompts(turns)
         answer = turns[last_learned(turns)]
         content = _content_digest(turns)
         answer_text: Turn[str] = answer.with_parts([answer.text])
         if row.rejected:
             worse = [*turns[:-1], row.rejected.with_parts(list[str | Media](row.rejected.parts))]
             chosen = _labelled_to_end(prompts[-1])
-            rejected = _labelled_to_end(self._lessons(worse)[-1])
+            rejected = _labelled_to_end(self._training_prompts(worse)[-1])
             return [Example(chosen, answer_text, digest((content, _content_digest(worse))), rejected=rejected)]
         if not self.need_transcripts:
             return [Example(prompt, answer_text, content) for prompt in prompts]
-        teachers = self._lessons(self._transcribed(turns, row.transcripts))
+        teachers = self._training_prompts(self._transcribed(turns, row.transcripts))
         return [
             Example(prompt, answer_text, content, teacher) for prompt, teacher in zip(prompts, teachers, strict=True)
         ]
 
-    def _lessons(self, turns: list[Turn[Media]]) -> list[Prompt]:
-        return [self._within_limit(prompt) for prompt in self.processor.lessons(turns, self.store)]
+    def _training_prompts(self, turns: list[Turn[Media]]) -> list[Prompt]:
+        return [self._within_limit(prompt) for prompt in self.processor.training_prompts(turns, self.store)]
 
     def _within_limit(self, prompt: Prompt) -> Prompt:
         if len(prompt.ids) > self.processor.context:

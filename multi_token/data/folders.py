@@ -58,8 +58,12 @@ def media_files(folder: Path, media_types: Collection[str], *, besides: Path | N
     """Every file under a plain folder that such modalities might take. None for a folder that holds a dataset."""
     if (folder / "state.json").is_file() or (folder / "dataset_dict.json").is_file():
         return None
-    own = besides.resolve() if besides else None
-    files = [file for file in _files_under(folder) if not (own and file.name == own.name and file.resolve() == own)]
+    left_out = besides.resolve() if besides else None
+    files = [
+        file
+        for file in _files_under(folder)
+        if not (left_out and file.name == left_out.name and file.resolve() == left_out)
+    ]
     tables = [file for file in files if holds_rows(file) and len(file.relative_to(folder).parts) <= 2]
     takes_text = bool({"text", "signal", "file"} & set(media_types))
     if any(file.name.lower().startswith("metadata.") or kind_of(file.name) for file in tables):
@@ -103,7 +107,7 @@ def class_records(folder: Path, splits: Splits, *, top_is_answer: bool) -> list[
         classes = by_split[None]
     else:
         chosen = splits.choose([str(split) for split in by_split], str(folder))
-        classes = [one for split, own in by_split.items() if split in chosen for one in own]
+        classes = [name for split, found in by_split.items() if split in chosen for name in found]
     if len(classes) < 2:
         tables = [path for path in _entries(folder) if holds_rows(path)]
         hint = f"Give a file in it, such as {tables[0]}" if tables else "It needs one folder for each answer"

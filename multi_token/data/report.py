@@ -11,7 +11,7 @@ from typing import TypedDict
 
 from multi_token.errors import MultiTokenError
 from multi_token.inputs.prompt import IGNORE, Prompt
-from multi_token.inputs.template import Prompter
+from multi_token.inputs.template import PromptBuilder
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A terminal would obey it.
 logger = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ _COMMONEST = 10
 
 
 @dataclass(frozen=True)
-class ShownRow:
+class RowPreview:
     place: str
     stretches: list[tuple[str, bool]]  # Each text, and whether it is learned.
     media_tokens: list[int]
@@ -40,7 +40,7 @@ class ShownRow:
         return f"{self.place}, with what is learned in [[ ]].{tokens}{lines}"
 
 
-def show(place: str, prompt: Prompt, prompter: Prompter) -> ShownRow:
+def preview_row(place: str, prompt: Prompt, prompt_builder: PromptBuilder) -> RowPreview:
     spans = {
         position: span["start"]
         for span in prompt.spans
@@ -56,14 +56,14 @@ def show(place: str, prompt: Prompt, prompter: Prompter) -> ShownRow:
         if start is None:  # Decoded with all before it, or a leading space would be lost.
             ids += [prompt.ids[position] for position in positions]
             before = decoded
-            decoded = prompter.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
+            decoded = prompt_builder.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
             stretches.append((decoded[len(before) :], is_learned))
             continue
         span = by_start[start]
-        stretches.append((prompter.modalities[span["media"]["modality"]].placeholder, False))
+        stretches.append((prompt_builder.modalities[span["media"]["modality"]].placeholder, False))
         media_tokens += [] if span["first_row"] else [0]
         media_tokens[-1] += span["length"]
-    return ShownRow(place, stretches, media_tokens)
+    return RowPreview(place, stretches, media_tokens)
 
 
 def allowed_bad_rows(max_bad_rows: float, rows: int) -> int:
@@ -91,7 +91,7 @@ class Report:
     items: Counter[str] = field(default_factory=Counter)
     texts: list[str] = field(default_factory=list)  # The start of each good row's last answer.
     unused: set[str] = field(default_factory=set)
-    shown: list[ShownRow] = field(default_factory=list)
+    previews: list[RowPreview] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     digests: list[str] = field(default_factory=list)  # Of each good row's text and media.
     media: list[tuple[str, ...]] = field(default_factory=list)  # The digests of each good row's items.
@@ -129,13 +129,13 @@ class Report:
             lines.append(f"  commonest of {len(self.answers)} answers: {commonest}")
         lines += [f"  unused: {', '.join(sorted(self.unused))}"] if self.unused else []
         lines += [f"  {warning}" for warning in self.warnings]
-        return "\n".join([*lines, *(row.describe() for row in self.shown), *self.problems])
+        return "\n".join([*lines, *(row.describe() for row in self.previews), *self.problems])
 
     def enforce(self, max_bad_rows: float) -> None:
         """Refuses, or logs what a user should know."""
         if not self.rows:
             raise MultiTokenError(f"{self.name} has no rows.")
-        first = " ".join([*self.problems[:1], *(one for one in self.warnings if "--media_root" in one)])
+        first = " ".join([*self.problems[:1], *(warning for warning in self.warnings if "--media_root" in warning)])
         if not self.good:
             raise MultiTokenError(f"All {self.rows} rows are bad. The first is {first}")
         allowed = allowed_bad_rows(max_bad_rows, self.rows)
@@ -179,7 +179,7 @@ def summarise(reports: Sequence[Report]) -> Summary:
     return {
         "rows": sum(report.rows for report in reports),
         "good": sum(len(report.good) for report in reports),
-        "examples": [row.as_json() for report in reports for row in report.shown],
+        "examples": [row.as_json() for report in reports for row in report.previews],
         "answers": dict(sum((report.answers for report in reports), Counter[str]()).most_common(_COMMONEST)),
         "unused": sorted({name for report in reports for name in report.unused}),
         "warnings": [f"{report.name}: {warning}" for report in reports for warning in report.warnings],

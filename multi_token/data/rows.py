@@ -186,8 +186,8 @@ class RowShaper:
         question = self.settings.prompt or str(cells.get("prompt", cells.get("question")))
         columns = [column_key(self.settings.media_column)] if self.settings.media_column else FILES
         kind, _ = mimetypes.guess_type(next((str(cells[key])[-200:] for key in columns if key in cells), ""))
-        asked_about = [one for one in modalities if one.settings.placeholder in question]
-        fitting = asked_about or [one for one in modalities if str(kind).startswith(one.media_type)]
+        asked_about = [modality for modality in modalities if modality.settings.placeholder in question]
+        fitting = asked_about or [modality for modality in modalities if str(kind).startswith(modality.media_type)]
         return fitting[0] if len(fitting) == 1 else None
 
     def _media_column(self, cells: Cells, modality: Modality, *, plain: bool, owns_files: bool) -> str | None:
@@ -210,7 +210,11 @@ class RowShaper:
     def _take_times(self, cells: Cells, media: dict[str, list[object]]) -> None:
         """A duration alone says how long the file is, unless other rows have offsets."""
         times = {key: cells[key] for key in TIME_KEYS if key in cells}
-        timed = [one.settings.data_key for one in self.modalities.values() if one.media_type in ("audio", "video")]
+        timed = [
+            modality.settings.data_key
+            for modality in self.modalities.values()
+            if modality.media_type in ("audio", "video")
+        ]
         keys = [key for key in timed for _ in media.get(key, ())]
         if not keys or not times or (times.keys() == {"duration"} and "offset" not in self._columns):
             return
@@ -277,13 +281,13 @@ class RowShaper:
             question += f"\n{cells.pop('input')}"
         texts = "".join([question, *(str(message["content"]) for message in earlier)])
         for modality in self.modalities.values():
-            own = modality.settings
-            if own.placeholder not in texts and generic_placeholder(modality, self.modalities) not in texts:
-                question = f"{own.placeholder} " * len(media.get(own.data_key, ())) + question
+            settings = modality.settings
+            if settings.placeholder not in texts and generic_placeholder(modality, self.modalities) not in texts:
+                question = f"{settings.placeholder} " * len(media.get(settings.data_key, ())) + question
         return question
 
     def _usual_question(self, media: Mapping[str, list[object]]) -> str | None:
-        owners = [name for name, one in self.modalities.items() for _ in media.get(one.settings.data_key, ())]
+        owners = [name for name, modality in self.modalities.items() for _ in media.get(modality.settings.data_key, ())]
         has_own = any(name in self._filled for group in QUESTIONS for name in group)  # Then this row's is missing.
         return self.questions.get(owners[0]) if len(owners) == 1 and not has_own else None
 

@@ -69,7 +69,7 @@ class Splits:
             )
         if chosen != set(present):
             logger.info("%s has the splits %s. Reading %s.", name, listed, ", ".join(sorted(chosen)[:20]))
-        if not self.asked and (odd := sorted(one for one in present if one not in chosen and not kind_of(one))):
+        if not self.asked and (odd := sorted(name for name in present if name not in chosen and not kind_of(name))):
             logger.warning("%s: rows of the split %s are not read.", name, ", ".join(odd[:20]))
         if self.usual == TRAIN_SPLITS and "test" in map(kind_of, chosen):
             logger.warning(

@@ -19,8 +19,8 @@ from multi_token.evaluation import metrics
 from multi_token.evaluation.metrics import Comparison, Measure, Scores, share_of
 from multi_token.evaluation.predictions import Prediction, Predictor, Question, check_choices, in_batches, logprobs_of
 from multi_token.evaluation.report import ReportRow, render_report
-from multi_token.inference.frontend import Responder
-from multi_token.inference.startup import view_of
+from multi_token.inference.frontend import EngineFrontend
+from multi_token.inference.startup import inference_copy
 from multi_token.inputs.collation import Packer, target_counts
 from multi_token.inputs.conversation import Item, items_of, with_items
 from multi_token.inputs.feature_cache import open_cache
@@ -81,14 +81,14 @@ class Evaluation:
         good = sorted(set(report.good))
         return EvaluationRows(data, report, good, _groups(data, good, settings.group_by) if settings.group_by else [])
 
-    def write(self, rows: EvaluationRows, model: MultimodalLM, responder: Responder) -> Scores:
+    def write(self, rows: EvaluationRows, model: MultimodalLM, frontend: EngineFrontend) -> Scores:
         """The loss covers every answer. The generated text is compared with each row's last answer."""
         settings, data, good = self.settings, rows.data, rows.good
-        predictor = Predictor(responder, self.options, batch_size=settings.batch_size, choices=settings.choices)
+        predictor = Predictor(frontend, self.options, batch_size=settings.batch_size, choices=settings.choices)
         references = [data.references(data[row]) for row in good]
         predictions = predictor.answer_all(data, questions(data, good), len(good))
         comparison = Comparison(references, [prediction.text for prediction in predictions])
-        likelihood = _Likelihood(Packer(view_of(model), packing=True), data, settings.batch_size)
+        likelihood = _Likelihood(Packer(inference_copy(model), packing=True), data, settings.batch_size)
         likelihood.add(((place.record, data.example(place)) for place in rows.report.places), len(rows.report.places))
         measures = {name: comparison.measure(name) for name in comparison.usual_names} | likelihood.preference(good)
         found: dict[str, object] = {
@@ -174,14 +174,14 @@ def questions(data: Conversations, rows: Iterable[int], media: ItemsByRow | None
 
 def _shuffled_media(data: Conversations, rows: list[int]) -> ItemsByRow:
     """If the score holds up with other rows' media, the model is not using them."""
-    own = {row: items_of(data.parse(data[row])) for row in rows}
+    row_items = {row: items_of(data.parse(data[row])) for row in rows}
     pools = defaultdict(list)
-    for item in (item for items in own.values() for item in items):
+    for item in (item for items in row_items.values() for item in items):
         pools[item.modality].append(item)
     shuffler = random.Random(0)
     for pool in pools.values():
         shuffler.shuffle(pool)
-    return {row: [pools[item.modality].pop() for item in items] for row, items in own.items()}
+    return {row: [pools[item.modality].pop() for item in items] for row, items in row_items.items()}
 
 
 def _groups(data: Conversations, rows: list[int], column: str) -> list[str]:

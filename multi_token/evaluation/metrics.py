@@ -89,9 +89,9 @@ class Comparison:
     """Answers beside their references. Each score is computed when it is first asked for."""
 
     def __init__(self, references: Sequence[Sequence[str]], predictions: Sequence[str]) -> None:
-        self.references = [[final_text(text) for text in own] for own in references]
+        self.references = [[final_text(text) for text in accepted] for accepted in references]
         self.predictions = [final_text(text) for text in predictions]
-        self.wanted = [tuple(map(normalise, own)) for own in self.references]
+        self.wanted = [tuple(map(normalise, accepted)) for accepted in self.references]
         self.given = [normalise(text) for text in self.predictions]
         self._measures: dict[str, Measure] = {}
 
@@ -155,7 +155,10 @@ def _fewest_errors(references: Sequence[str], answer: str, *, spelled: bool) -> 
         references = [_spelled(text) for text in references]
         answer = _spelled(answer)
     aligned = [jiwer.process_words(reference, answer) for reference in references]
-    return min((one.substitutions + one.deletions + one.insertions, len(one.references[0])) for one in aligned)
+    return min(
+        (alignment.substitutions + alignment.deletions + alignment.insertions, len(alignment.references[0]))
+        for alignment in aligned
+    )
 
 
 def _share(totals: np.ndarray) -> float:

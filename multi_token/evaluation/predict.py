@@ -21,7 +21,7 @@ from multi_token.digests import checksum, digest, path_digest
 from multi_token.errors import InputError, MultiTokenError
 from multi_token.evaluation import output_file
 from multi_token.evaluation.predictions import Prediction, Predictor, Question, check_choices, in_batches, question_of
-from multi_token.inference.frontend import Responder
+from multi_token.inference.frontend import EngineFrontend
 from multi_token.inputs.conversation import items_of
 from multi_token.inputs.feature_cache import open_cache
 from multi_token.inputs.processor import FeatureStore, Processor
@@ -43,10 +43,10 @@ class PredictionFile:
 
 
 def predict_rows(
-    responder: Responder, rows: Rows, settings: PredictSettings, options: SamplingOptions
+    frontend: EngineFrontend, rows: Rows, settings: PredictSettings, options: SamplingOptions
 ) -> list[Prediction]:
-    predictor = Predictor(responder, options, batch_size=settings.batch_size, choices=settings.choices)
-    data = _open(rows, responder.processor, settings, responder.media)
+    predictor = Predictor(frontend, options, batch_size=settings.batch_size, choices=settings.choices)
+    data = _open(rows, frontend.processor, settings, frontend.media)
     questions = [(record, question_of(data.parse(record))) for record in data.records()]
     return predictor.answer_all(data, questions, len(questions))
 
@@ -99,14 +99,16 @@ class FilePrediction:
             f"No row can be answered. The last is {problem}" if problem else f"{data.source.name} has no rows."
         )
 
-    def write(self, data: Conversations, model: DescribedModel, responder: Responder) -> PredictionFile:
+    def write(self, data: Conversations, model: DescribedModel, frontend: EngineFrontend) -> PredictionFile:
         settings, total = self.settings, 0
-        predictor = Predictor(responder, self.options, batch_size=settings.batch_size, choices=settings.choices)
+        predictor = Predictor(frontend, self.options, batch_size=settings.batch_size, choices=settings.choices)
         names: dict[str, None] = {}
         for record in data.records():
             names.update(dict.fromkeys(self._own_cells(record)))
             total += 1
-        jobs = [digest((own, list(names), self.options, settings.choices)) for own in _identities(model, responder)]
+        jobs = [
+            digest((identity, list(names), self.options, settings.choices)) for identity in _identities(model, frontend)
+        ]
         with output_file.open_resumable(self.output, [*names, *self.added], overwrite=settings.overwrite) as output:
             done, logged = 0, time.monotonic()
             for records in in_batches(data.records(), total, predictor.chunk_size, "Answers"):
@@ -114,10 +116,12 @@ class FilePrediction:
                 chunk = [*map(self._own_cells, records)], [*_contents(data, questions)]
                 digests = [digest((job, *chunk)) for job in jobs]
                 if not output.holds(digests):
-                    responder.engine.forget()  # So that no answer depends on where a run began.
-                    answerable = [one for one in questions if isinstance(one, tuple)]
+                    frontend.engine.forget()  # So that no answer depends on where a run began.
+                    answerable = [question for question in questions if isinstance(question, tuple)]
                     answers = iter(predictor.answer(data, answerable, seed=output.seed))
-                    outcomes = [one if isinstance(one, InputError) else next(answers) for one in questions]
+                    outcomes = [
+                        question if isinstance(question, InputError) else next(answers) for question in questions
+                    ]
                     output.append(digests[0], list(map(self._line, records, outcomes)))
                 done += len(records)
                 if time.monotonic() - logged > _LOG_SECONDS and not os.isatty(2):  # A terminal has the bar.
@@ -158,14 +162,14 @@ class FilePrediction:
         return {**self._own_cells(record), **dict(zip(self.added, added, strict=True))}
 
 
-def _identities(model: DescribedModel, responder: Responder) -> list[object]:
+def _identities(model: DescribedModel, frontend: EngineFrontend) -> list[object]:
     """All that decides a model's answers, and then the little that release 0.2 recorded, where that tells enough."""
     origin, processor = model.origin, model.processor
-    readable = model.base_name, model.precision.bits, checksum(model.parameters()), responder.engine.name
+    readable = model.base_name, model.precision.bits, checksum(model.parameters()), frontend.engine.name
     packed = origin.adapter.digest() if origin.adapter else None, origin.base.checksum, origin.base.revision
     full_weights = path_digest(origin.weights_folder) if origin.weights_folder else None
-    encoders = [(one.present_checksum(), one.modality.fingerprint()) for one in processor.encoders.values()]
-    whole = readable, packed, full_weights, encoders, processor.prompter.tokenizer.chat_template
+    encoders = [(encoder.present_checksum(), encoder.modality.fingerprint()) for encoder in processor.encoders.values()]
+    whole = readable, packed, full_weights, encoders, processor.prompt_builder.tokenizer.chat_template
     is_hidden = model.precision.storage != "plain" and (origin.adapter or origin.weights_folder)
     return [whole] if is_hidden else [whole, readable]
 

@@ -16,7 +16,7 @@ from multi_token.data.dataset import Conversations
 from multi_token.data.records import Record
 from multi_token.errors import InputError, MultiTokenError, quoted
 from multi_token.inference.completion import Completion, FinishReason
-from multi_token.inference.frontend import Responder
+from multi_token.inference.frontend import EngineFrontend
 from multi_token.inference.sampler import Sampler
 from multi_token.inference.structured import ForcedTokens
 from multi_token.inputs import collation
@@ -61,13 +61,13 @@ def check_choices(choices: Sequence[str], options: SamplingOptions) -> None:
 
 class Predictor:
     def __init__(
-        self, responder: Responder, options: SamplingOptions, *, batch_size: int, choices: Sequence[str] = ()
+        self, frontend: EngineFrontend, options: SamplingOptions, *, batch_size: int, choices: Sequence[str] = ()
     ) -> None:
         check_choices(choices, options)
-        responder.samplers(options)  # So that a wrong option is not blamed on each row.
-        self.responder, self.options, self.batch_size = responder, options, batch_size
+        frontend.samplers(options)  # So that a wrong option is not blamed on each row.
+        self.frontend, self.options, self.batch_size = frontend, options, batch_size
         self.chunk_size = 4 * batch_size  # Enough to refill the slots that finish first.
-        self.choices = {choice: _tokens_of(choice, responder.processor) for choice in choices}
+        self.choices = {choice: _tokens_of(choice, frontend.processor) for choice in choices}
 
     def answer_all(self, data: Conversations, questions: Iterable[Question], total: int) -> list[Prediction]:
         """Raises for the first row that cannot be answered."""
@@ -86,18 +86,25 @@ class Predictor:
         seeds = [None if seed is None else seed + index for index in range(len(questions))]
         prompts = [self._prompt(data, *question) for question in questions]
         try:
-            encoded = iter(data.processor.encode([one for one in prompts if isinstance(one, Prompt)], data.store))
+            encoded = iter(
+                data.processor.encode([prompt for prompt in prompts if isinstance(prompt, Prompt)], data.store)
+            )
         except InputError as error:
             if len(questions) == 1:
                 return [data.blame(questions[0][0], error)]
             # Finds the row at fault.
-            return [self.answer(data, [question], seed=own)[0] for question, own in zip(questions, seeds, strict=True)]
+            return [
+                self.answer(data, [question], seed=row_seed)[0]
+                for question, row_seed in zip(questions, seeds, strict=True)
+            ]
         rows = [
-            prompt if isinstance(prompt, InputError) else self._completions(next(encoded), own)
-            for prompt, own in zip(prompts, seeds, strict=True)
+            prompt if isinstance(prompt, InputError) else self._completions(next(encoded), row_seed)
+            for prompt, row_seed in zip(prompts, seeds, strict=True)
         ]
         at_once = min(self.batch_size * len(self.choices), _MOST_CHOICES_AT_ONCE) or self.batch_size
-        self.responder.engine.run([one for row in rows if isinstance(row, list) for one in row], at_once=at_once)
+        self.frontend.engine.run(
+            [completion for row in rows if isinstance(row, list) for completion in row], at_once=at_once
+        )
         return [row if isinstance(row, InputError) else self._prediction(row) for row in rows]
 
     def _prompt(self, data: Conversations, record: Record, turns: Conversation) -> Prompt | InputError:
@@ -106,7 +113,7 @@ class Predictor:
                 raise InputError("It has no question.")
             prompt = data.processor.prepare(turns, Access(), data.store)
             room = max(map(len, self.choices.values()), default=1)
-            context = self.responder.processor.context
+            context = self.frontend.processor.context
             if len(prompt.ids) + room > context:
                 raise InputError(
                     f"The prompt has {len(prompt.ids)} tokens, and the context holds {context}, the answer included."
@@ -117,37 +124,42 @@ class Predictor:
 
     def _completions(self, prompt: Prompt, seed: int | None) -> list[Completion]:
         """One, or one for each choice. Those share the projected media, and in the engine the prompt's blocks."""
-        responder = self.responder
+        frontend = self.frontend
         if not self.choices:
             options = self.options.model_copy(update={"seed": seed}) if self.options.seed is None else self.options
-            return [responder.completion(prompt, responder.samplers(options)[0])]
-        prompt = responder.projected(prompt)
+            return [frontend.completion(prompt, frontend.samplers(options)[0])]
+        prompt = frontend.projected(prompt)
         samplers = [
             Sampler(SamplingOptions.parse({"max_new_tokens": len(tokens)}), ForcedTokens(tokens))
             for tokens in self.choices.values()
         ]
-        return [responder.completion(prompt, sampler, top_logprobs=0) for sampler in samplers]
+        return [frontend.completion(prompt, sampler, top_logprobs=0) for sampler in samplers]
 
     def _prediction(self, completions: list[Completion]) -> Prediction:
         if not self.choices:
             return Prediction(completions[0].text, completions[0].finish_reason)
         best = max(completion.logprob for completion in completions)
-        odds = {choice: math.exp(one.logprob - best) for choice, one in zip(self.choices, completions, strict=True)}
+        odds = {
+            choice: math.exp(completion.logprob - best)
+            for choice, completion in zip(self.choices, completions, strict=True)
+        }
         total = sum(odds.values())
-        return Prediction(max(odds, key=odds.__getitem__), "stop", {name: own / total for name, own in odds.items()})
+        return Prediction(
+            max(odds, key=odds.__getitem__), "stop", {name: chance / total for name, chance in odds.items()}
+        )
 
 
 def _tokens_of(choice: str, processor: Processor) -> list[int]:
     """As training would label them, up to the end of the turn, so that a choice loses nothing by starting another."""
-    prompt = processor.lessons([Turn("user", ["?"]), Turn("assistant", [choice.strip()])])[-1]
+    prompt = processor.training_prompts([Turn("user", ["?"]), Turn("assistant", [choice.strip()])])[-1]
     tokens = [label for label in prompt.labels if label != IGNORE]
-    return tokens[: 1 + next(index for index, token in enumerate(tokens) if token in processor.prompter.stop_ids)]
+    return tokens[: 1 + next(index for index, token in enumerate(tokens) if token in processor.prompt_builder.stop_ids)]
 
 
 def answer_logprobs(logits: Tensor, targets: Tensor, counts: Sequence[int]) -> Tensor:
     """For each prompt, the sum over its `counts` targets."""
     tokens = -functional.cross_entropy(logits.float(), targets.to(logits.device), reduction="none")
-    return torch.stack([own.sum() for own in tokens.split(list(counts))])
+    return torch.stack([answer.sum() for answer in tokens.split(list(counts))])
 
 
 @torch.no_grad()

@@ -2,7 +2,7 @@
 
 import json
 
-from multi_token.inputs.template import Prompter
+from multi_token.inputs.template import PromptBuilder
 
 # Runs first, and hands the template each message with the `content` that CONTENT makes of `message`.
 _REWRITE = (
@@ -28,9 +28,9 @@ def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _rewriting(prompter: Prompter, item: str, message: str) -> str:
+def _rewriting(prompt_builder: PromptBuilder, item: str, message: str) -> str:
     content = _JOINED.replace("ITEM", _literal(item))
-    if end := prompter.renderer.added_end:
+    if end := prompt_builder.renderer.added_end:
         content += (
             "{%- if message.role == 'assistant' -%}"
             f"{{%- set text = text.rstrip() + {_literal(end)} + text[text.rstrip() | length :] -%}}"
@@ -39,35 +39,37 @@ def _rewriting(prompter: Prompter, item: str, message: str) -> str:
     return _REWRITE.replace("MESSAGE", message).replace("CONTENT", content)
 
 
-def _own(prompter: Prompter) -> str:
+def _own(prompt_builder: PromptBuilder) -> str:
     """A checkpoint that reasons turns the switch on again in its own template."""
-    template = prompter.tokenizer.get_chat_template()
+    template = prompt_builder.tokenizer.get_chat_template()
     return "{%- set enable_thinking = false -%}" * ("enable_thinking" in template) + template
 
 
-def for_transformers(prompter: Prompter, item: str) -> str:
+def for_transformers(prompt_builder: PromptBuilder, item: str) -> str:
     """A processor gives content as parts. `item` is the text that stands for one of media."""
-    if prompter.renderer.content_as_parts and not prompter.renderer.added_end:
-        return _own(prompter)
-    content = "[{'type': 'text', 'text': text}]" if prompter.renderer.content_as_parts else "text"
-    if prompter.renderer.content_as_parts:
+    if prompt_builder.renderer.content_as_parts and not prompt_builder.renderer.added_end:
+        return _own(prompt_builder)
+    content = "[{'type': 'text', 'text': text}]" if prompt_builder.renderer.content_as_parts else "text"
+    if prompt_builder.renderer.content_as_parts:
         content = f"{content} if message.role == 'assistant' else message.content"
-    return _rewriting(prompter, item, f"dict(message, content={content})") + _own(prompter)
+    return _rewriting(prompt_builder, item, f"dict(message, content={content})") + _own(prompt_builder)
 
 
-def for_llama_cpp(prompter: Prompter) -> str:
+def for_llama_cpp(prompt_builder: PromptBuilder) -> str:
     """llama.cpp puts a marker in the text for each item."""
-    if not prompter.renderer.content_as_parts:
+    if not prompt_builder.renderer.content_as_parts:
         rewriting = (
-            _rewriting(prompter, "", "{'role': message.role, 'content': text}") if prompter.renderer.added_end else ""
+            _rewriting(prompt_builder, "", "{'role': message.role, 'content': text}")
+            if prompt_builder.renderer.added_end
+            else ""
         )
-        return rewriting + _own(prompter)
+        return rewriting + _own(prompt_builder)
     # SmolVLM's writes something else before a turn that starts with a picture, so it is shown one there.
     opening = f"([{{'type': 'image'}}] if text.startswith('{_MARKER}') else [])"
     rewriting = _rewriting(
-        prompter, "", f"{{'role': message.role, 'content': {opening} + [{{'type': 'text', 'text': text}}]}}"
+        prompt_builder, "", f"{{'role': message.role, 'content': {opening} + [{{'type': 'text', 'text': text}}]}}"
     )
     return (
-        f"{rewriting}{{%- set prompt -%}}{_own(prompter)}{{% endset -%}}"
+        f"{rewriting}{{%- set prompt -%}}{_own(prompt_builder)}{{% endset -%}}"
         f"{{{{ prompt.replace('<image>{_MARKER}', '{_MARKER}') }}}}"
     )

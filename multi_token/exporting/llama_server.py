@@ -66,7 +66,7 @@ class LlamaServer:
         options_and_letter = {**options, "logit_bias": [["a", 100]]}
         reply = self._post("/v1/chat/completions", {**_request(trial), **options_and_letter}).json()
         candidates = map(_Candidate.model_validate, reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"])
-        return Reply(reply["usage"]["prompt_tokens"], {one.id: one.logprob for one in candidates})
+        return Reply(reply["usage"]["prompt_tokens"], {candidate.id: candidate.logprob for candidate in candidates})
 
     def _post(self, route: str, body: dict[str, object]) -> httpx.Response:
         response = self._client.post(route, json=body)

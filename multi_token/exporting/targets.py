@@ -97,7 +97,7 @@ def check_export(resolved: ResolvedModel, target: Target) -> None:
     )
 
 
-def is_own_sense(modality: Modality) -> bool:
+def is_native_modality(modality: Modality) -> bool:
     """Whether it is the sense that a SmolVLM or a LLaVA came with."""
     return isinstance(modality, Picture) and bool(modality.settings.template_part)
 
@@ -113,7 +113,7 @@ def obstacles(resolved: ResolvedModel, target: Target) -> list[str]:
     if resolved.description.prompt_style == "original":
         faults.append("its prompts are tokenised in the original's own way")
     if target == "llama.cpp":
-        tokenizer = resolved.processor.prompter.tokenizer
+        tokenizer = resolved.processor.prompt_builder.tokenizer
         faults += filter(None, [conversion.obstacle(resolved.config.get_text_config()), tokenizer.obstacle(tokenizer)])
     for modality in modalities:
         faults += _modality_obstacles(resolved, modality, target)
@@ -123,7 +123,7 @@ def obstacles(resolved: ResolvedModel, target: Target) -> list[str]:
 def _modality_obstacles(resolved: ResolvedModel, modality: Modality, target: Target) -> Iterator[str]:
     settings = modality.settings
     width = resolved.config.get_text_config().hidden_size
-    if isinstance(modality, Picture) and is_own_sense(modality):
+    if isinstance(modality, Picture) and is_native_modality(modality):
         tiles = modality.settings.max_tiles
         if target == "llama.cpp" and not modality.tiles_itself:
             yield f"{settings.name} is LLaVA's CLIP, whose class token llama.cpp misplaces"
@@ -161,19 +161,21 @@ def _training_command(resolved: ResolvedModel, target: Target) -> str | None:
     """With the encoders that can stay, and the usual ones in place of the others."""
     base = resolved.description.base.name
     by_kind = {
-        one.media_type: one for one in reversed(resolved.processor.modalities.values()) if one.media_type in _BUILDERS
+        modality.media_type: modality
+        for modality in reversed(resolved.processor.modalities.values())
+        if modality.media_type in _BUILDERS
     }
     kept = list(reversed(by_kind.values()))[: 1 if target == "transformers" else 2]
     lm_fits = not conversion.obstacle(resolved.config.get_text_config())
-    lm_fits = lm_fits and not tokenizer.obstacle(resolved.processor.prompter.tokenizer)
+    lm_fits = lm_fits and not tokenizer.obstacle(resolved.processor.prompt_builder.tokenizer)
     if not kept or (target == "llama.cpp" and (not lm_fits or resolved.config.model_type == "llava")):
         return None
     words = ["multi-token", "train", "--target", target, "--model_name_or_path", base]
-    if new := [one for one in kept if not is_own_sense(one)]:
+    if new := [modality for modality in kept if not is_native_modality(modality)]:
         if target == "transformers" and resolved.config.model_type in PROJECTOR_LAYERS:
             return None
-        words += ["--modality_builder", ",".join(_BUILDERS[one.media_type] for one in new)]
-    if staying := [one for one in new if not _encoder_obstacle(one, target)]:
-        encoders = (f"{_BUILDERS[one.media_type]}={one.settings.encoder}" for one in staying)
+        words += ["--modality_builder", ",".join(_BUILDERS[modality.media_type] for modality in new)]
+    if staying := [modality for modality in new if not _encoder_obstacle(modality, target)]:
+        encoders = (f"{_BUILDERS[modality.media_type]}={modality.settings.encoder}" for modality in staying)
         words += ["--encoder_name_or_path", ",".join(encoders)]
     return shlex.join([*words, "--dataset_path", "DATA", "--output_dir", "OUT"])

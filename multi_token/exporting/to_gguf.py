@@ -77,12 +77,12 @@ def write(resolved: ResolvedModel, settings: ExportSettings, folder: Path) -> Ex
 def _write_files(resolved: ResolvedModel, files: list[Path], bits: int, *, with_cases: bool) -> list[_Case]:
     model = DescribedModel.build(resolved, hardware.for_export(32), torch.device("cpu"))
     cases = _cases(model) if with_cases else []
-    prompter = model.processor.prompter
+    prompt_builder = model.processor.prompt_builder
     for encoder in model.processor.encoders.values():
         encoder.merge_adapter()
-    template = chat_templates.for_llama_cpp(prompter)
+    template = chat_templates.for_llama_cpp(prompt_builder)
     vocabulary = functools.partial(
-        add_tokenizer, prompter=prompter, rows=model.processor.vocabulary, chat_template=template
+        add_tokenizer, prompt_builder=prompt_builder, rows=model.processor.vocabulary, chat_template=template
     )
     conversion.write_lm(conversion.without_wrapper(model.lm), files[0], bits, vocabulary)
     write_mmproj(model, files[1], bits)

@@ -87,7 +87,7 @@ def write_stock_model(model: MultimodalLM, folder: Path, dtype: torch.dtype) -> 
         tokenizer, token = _with_item_token(model, "<image>" if isinstance(modality, Picture) else "<audio>")
         generation.suppress_tokens = [tokenizer.convert_tokens_to_ids(token)]
         template = chat_templates.for_transformers(
-            model.processor.prompter, modality.settings.before + token + modality.settings.after
+            model.processor.prompt_builder, modality.settings.before + token + modality.settings.after
         )
         if isinstance(modality, Picture):
             stock, processor = _as_llava(lm, modality, projector, tokenizer, token)
@@ -132,13 +132,13 @@ def _its_own_class(model: MultimodalLM, modality: Picture, projector: Projector)
         )
     else:
         processor.image_processor = _image_processor(modality)
-    processor.chat_template = chat_templates.for_transformers(model.processor.prompter, "")
+    processor.chat_template = chat_templates.for_transformers(model.processor.prompt_builder, "")
     return stock, processor
 
 
 def _with_item_token(model: MultimodalLM, token: str) -> tuple[tf.PreTrainedTokenizerBase, str]:
     """The stock classes find media by a token of their own. Its new row is the mean one, which never leads."""
-    ours, lm = model.processor.prompter.tokenizer, model.lm
+    ours, lm = model.processor.prompt_builder.tokenizer, model.lm
     while token in ours.get_vocab():
         token = f"<{token}>"
     backend = copy.deepcopy(ours.backend_tokenizer)

@@ -114,7 +114,7 @@ def our_answer(model: MultimodalLM, trial: Trial) -> Answer:
 
 
 def differing(ours: Sequence[int], theirs: Sequence[int]) -> int:
-    return abs(len(ours) - len(theirs)) + sum(one != other for one, other in zip(ours, theirs, strict=False))
+    return abs(len(ours) - len(theirs)) + sum(token != other for token, other in zip(ours, theirs, strict=False))
 
 
 def gap_of(trial: Trial, token_ids: int, differences: Tensor, ours: Answer) -> Gap:
@@ -133,5 +133,5 @@ class Export:
     def __str__(self) -> str:
         checked = ["Against our own model, with", *(f"  {gap}" for gap in self.gaps)] if self.gaps else []
         return "\n".join(
-            [f"Wrote {self.output_dir}.", *checked, *(f"warning: {one}" for one in self.warnings), self.usage]
+            [f"Wrote {self.output_dir}.", *checked, *(f"warning: {warning}" for warning in self.warnings), self.usage]
         )

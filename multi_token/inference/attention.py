@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from multi_token.inference.block_manager import BLOCK_SIZE
-from multi_token.inference.cache import KeyValueStore
+from multi_token.inference.cache import KVCache
 
 ATTENTION = "multi_token_flat"
 _HARMLESS = {"position_ids", "use_cache", "cache_position", "output_attentions", "output_router_logits", "return_dict"}
@@ -47,10 +47,10 @@ class _Reading:
             self.mask = torch.zeros_like(hidden, dtype=like.dtype).masked_fill_(hidden, -torch.inf)
 
 
-class StepPlan:
+class AttentionMetadata:
     """Where each token of the flat row belongs. The groups' tokens follow one another."""
 
-    def __init__(self, store: KeyValueStore, groups: Sequence[Group]) -> None:
+    def __init__(self, store: KVCache, groups: Sequence[Group]) -> None:
         self.store, self.groups = store, groups
         self.sizes = [group.positions.numel() for group in groups]
         self.positions = torch.cat([group.positions.flatten() for group in groups])
@@ -69,22 +69,24 @@ class StepPlan:
         self.store.write(layer, written, torch.cat([key, value], 3).transpose(1, 2).reshape(tokens, -1))
         queries = query.transpose(1, 2).reshape(tokens, heads, -1, key_size)
         outputs = []
-        for reading, own in zip(readings, queries.split(self.sizes) if len(readings) > 1 else [queries], strict=True):
+        for reading, group_queries in zip(
+            readings, queries.split(self.sizes) if len(readings) > 1 else [queries], strict=True
+        ):
             stored = self.store.read(layer, reading.read)
             size = key_size + value_size
             length, row = reading.group.length, heads * size
             # CUDA's fast kernels take a mask or grouped heads, but not both. So the heads that share keys stand in as
             # a sequence of queries, or else, for a chunk, as heads that all read the same memory.
             if reading.is_chunk:
-                own = own.permute(1, 2, 0, 3)
-                shape = (heads, own.shape[1], length)
+                group_queries = group_queries.permute(1, 2, 0, 3)
+                shape = (heads, group_queries.shape[1], length)
                 strides = (size, 0, row, 1)
             else:
-                shape = (own.shape[0], heads, length)
+                shape = (group_queries.shape[0], heads, length)
                 strides = (length * row, size, row, 1)
             keys = stored.as_strided((*shape, key_size), strides)
             values = stored.as_strided((*shape, value_size), strides, key_size)
-            output = scaled_dot_product_attention(own, keys, values, reading.mask, scale=scale)
+            output = scaled_dot_product_attention(group_queries, keys, values, reading.mask, scale=scale)
             outputs.append(output.permute(2, 0, 1, 3) if reading.is_chunk else output)
         return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).reshape(1, tokens, -1, value_size)
 
@@ -96,7 +98,7 @@ def _flat_attention(
     value: Tensor,
     mask: Tensor | None,
     *,
-    step_plan: StepPlan,
+    attention_metadata: AttentionMetadata,
     windows: Sequence[int | None],
     scaling: float | None = None,
     dropout: float = 0.0,
@@ -109,7 +111,7 @@ def _flat_attention(
     layer = cast(int, module.layer_idx)
     # Some families state their window only in the mask, which is not built for this function.
     window = sliding_window or windows[layer]
-    return step_plan.attend(layer, query, key, value, scaling, window), None
+    return attention_metadata.attend(layer, query, key, value, scaling, window), None
 
 
 AttentionInterface.register(ATTENTION, _flat_attention)

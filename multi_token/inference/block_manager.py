@@ -21,7 +21,7 @@ class Block:
 
 @dataclass(frozen=True)
 class Claim:
-    table: list[Block]
+    block_table: list[Block]
     cached: int  # Positions that need not be computed.
     copy: tuple[int, int] | None  # A block that agrees only in part must first be copied, from and to these indices.
 
@@ -55,54 +55,56 @@ class BlockManager:
 
     def claim(self, keys: Keys) -> Claim | None:
         """Blocks for all of `keys`, if there are enough. The last position is never cached: its logits are wanted."""
-        table: list[Block] = []
+        block_table: list[Block] = []
         while True:
-            start = len(table) * BLOCK_SIZE
+            start = len(block_table) * BLOCK_SIZE
             wanted = keys[start : min(start + BLOCK_SIZE, len(keys) - 1)]
-            nearest, agreeing = _nearest_child(table[-1] if table else self._root, wanted)
+            nearest, agreeing = _nearest_child(block_table[-1] if block_table else self._root, wanted)
             if agreeing < BLOCK_SIZE:
                 break
-            table.append(nearest)
-        shared = sum(block.users > 0 for block in table)
+            block_table.append(nearest)
+        shared = sum(block.users > 0 for block in block_table)
         if self.in_use + blocks_for(len(keys)) - shared > self.capacity:
             return None
-        for block in table:
+        for block in block_table:
             block.users += 1
             self._idle.pop(block, None)
-        self.extend(table, len(keys))
-        return Claim(table, start + agreeing, (nearest.index, table[start // BLOCK_SIZE].index) if agreeing else None)
+        self.extend(block_table, len(keys))
+        return Claim(
+            block_table, start + agreeing, (nearest.index, block_table[start // BLOCK_SIZE].index) if agreeing else None
+        )
 
-    def extend(self, table: list[Block], tokens: int) -> bool:
+    def extend(self, block_table: list[Block], tokens: int) -> bool:
         """Makes room for so many tokens, or else changes nothing."""
-        missing = blocks_for(tokens) - len(table)
+        missing = blocks_for(tokens) - len(block_table)
         if self.in_use + missing > self.capacity:
             return False
-        table += [self._allocate() for _ in range(missing)]
+        block_table += [self._allocate() for _ in range(missing)]
         return True
 
-    def publish(self, table: list[Block], keys: Keys, length: int) -> None:
+    def publish(self, block_table: list[Block], keys: Keys, length: int) -> None:
         """Offers the first `length` positions to other sequences. A block that one of them has too is given up."""
         end = first = blocks_for(length) if self.max_idle else 0
-        while first and len(table[first - 1].keys) < BLOCK_SIZE:
+        while first and len(block_table[first - 1].keys) < BLOCK_SIZE:
             first -= 1
         for place in range(first, end):
-            block = table[place]
-            parent = table[place - 1] if place else self._root
-            own = keys[place * BLOCK_SIZE : min((place + 1) * BLOCK_SIZE, length)]
-            twin, agreeing = _nearest_child(parent, own)
+            block = block_table[place]
+            parent = block_table[place - 1] if place else self._root
+            block_keys = keys[place * BLOCK_SIZE : min((place + 1) * BLOCK_SIZE, length)]
+            twin, agreeing = _nearest_child(parent, block_keys)
             if agreeing == BLOCK_SIZE:
                 twin.users += 1
                 self._idle.pop(twin, None)
                 self._discard(block)
-                table[place] = twin
-            elif agreeing < len(own):
+                block_table[place] = twin
+            elif agreeing < len(block_keys):
                 if block.parent is None:
                     parent.children.append(block)
-                block.keys, block.parent = own, parent
+                block.keys, block.parent = block_keys, parent
 
-    def release(self, table: list[Block]) -> None:
-        while table:
-            block = table.pop()
+    def release(self, block_table: list[Block]) -> None:
+        while block_table:
+            block = block_table.pop()
             block.users -= 1
             if block.parent is None:
                 self._discard(block)

@@ -6,7 +6,7 @@ from torch import Tensor
 from multi_token.inference.block_manager import BLOCK_SIZE
 
 
-class KeyValueStore:
+class KVCache:
     """For each layer a row for every place of every block, with each head's key and value."""
 
     def __init__(self) -> None:

@@ -10,7 +10,7 @@ from tokenizers.decoders import DecodeStream
 from multi_token.errors import InputError
 from multi_token.inference.sampler import Sampler
 from multi_token.inputs.prompt import Prompt
-from multi_token.inputs.template import Prompter
+from multi_token.inputs.template import PromptBuilder
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 
@@ -18,10 +18,12 @@ FinishReason = Literal["stop", "length", "cancelled", "error"]
 class TextStream:
     """Holds back half a character, the start of a stop string, and white space that may prove to be trailing."""
 
-    def __init__(self, prompter: Prompter, stops: Sequence[str] = (), shown: Collection[int] = ()) -> None:
-        """Control tokens are left out, but for those `shown`."""
-        self.shown = shown
-        self.prompter = prompter
+    def __init__(
+        self, prompt_builder: PromptBuilder, stops: Sequence[str] = (), kept_tokens: Collection[int] = ()
+    ) -> None:
+        """Control tokens are left out, but for those `kept_tokens`."""
+        self.kept_tokens = kept_tokens
+        self.prompt_builder = prompt_builder
         self.stops = [stop for stop in stops if stop]
         self.text = ""  # All that has been released.
         self.stopped = False
@@ -30,14 +32,14 @@ class TextStream:
         self._held = ""
 
     def add(self, token: int) -> str:
-        if token in self.prompter.control_ids and token not in self.shown:
+        if token in self.prompt_builder.control_ids and token not in self.kept_tokens:
             return ""
         self._undecoded.append(token)
         try:
-            piece = self._stream.step(self.prompter.tokenizer.backend_tokenizer, token)
+            piece = self._stream.step(self.prompt_builder.tokenizer.backend_tokenizer, token)
         except Exception:  # Byte tokens decode as a run, so bytes that are not UTF-8 garble those already released.
             self._stream = DecodeStream([token], skip_special_tokens=False)
-            piece = self.prompter.decode(self._undecoded)
+            piece = self.prompt_builder.decode(self._undecoded)
         if piece is None:
             return ""
         self._undecoded = []
@@ -45,7 +47,11 @@ class TextStream:
 
     def finish(self) -> str:
         """The rest. A character that the token limit cut in two is left out."""
-        return "" if self.stopped else self._release(self.prompter.decode(self._undecoded).rstrip("\ufffd"), final=True)
+        return (
+            ""
+            if self.stopped
+            else self._release(self.prompt_builder.decode(self._undecoded).rstrip("\ufffd"), final=True)
+        )
 
     def _release(self, piece: str, *, final: bool) -> str:
         held = self._held + piece if self.text else (self._held + piece).lstrip()
@@ -84,11 +90,11 @@ class Completion:
         self,
         prompt: Prompt,
         sampler: Sampler,
-        prompter: Prompter,
+        prompt_builder: PromptBuilder,
         *,
         context: int,
         top_logprobs: int | None = None,
-        shown: Collection[int] = (),
+        kept_tokens: Collection[int] = (),
         checkpoint: str = "",
         cache_scope: str = "",
     ) -> None:
@@ -99,8 +105,8 @@ class Completion:
             )
         self.prompt, self.sampler, self.top_logprobs = prompt, sampler, top_logprobs
         self.budget = min(sampler.options.max_new_tokens, context - len(prompt.ids))  # The prompt is never cut.
-        self.stop_ids = prompter.stop_ids
-        self.stream = TextStream(prompter, sampler.options.stop, shown)
+        self.stop_ids = prompt_builder.stop_ids
+        self.stream = TextStream(prompt_builder, sampler.options.stop, kept_tokens)
         self.checkpoint = checkpoint  # Whose answer it is, where several share the engine.
         self.cache_scope = cache_scope
         self.tokens: list[int] = []

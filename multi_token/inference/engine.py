@@ -133,7 +133,7 @@ class Engine(ABC):
         self._wake.set()
 
 
-def advance(drafts: Mapping[Completion, list[int]], logits: Tensor) -> None:
+def sample_and_verify(drafts: Mapping[Completion, list[int]], logits: Tensor) -> None:
     """Each answer has a row of logits, and one more for each token of its draft. One that fails is aborted alone.
 
     Every token is chosen as it would be with no draft. A draft only tells how many of the rows are of use.

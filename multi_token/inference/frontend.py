@@ -55,7 +55,7 @@ class MediaCache:
                 self._entries[key] = features, note
 
 
-class Responder:
+class EngineFrontend:
     def __init__(self, model: MultimodalLM, settings: EngineSettings, context: int | None = None) -> None:
         self.engine = create_engine(model, settings)
         self.model, self.checkpoint = self.engine.model, ""
@@ -66,7 +66,7 @@ class Responder:
         self.media = MediaCache(settings.media_cache_mb * 1e6)
         self.cache_scope = ""
 
-    def for_checkpoint(self, name: str, projectors: Mapping[str, Projector], processor: Processor) -> "Responder":
+    def for_checkpoint(self, name: str, projectors: Mapping[str, Projector], processor: Processor) -> "EngineFrontend":
         """On the same engine, whose language model has an adapter of this name or needs none."""
         twin = copy.copy(self)
         twin.model = MultimodalLM(self.model.lm, projectors, processor)
@@ -74,14 +74,14 @@ class Responder:
         twin.processor = processor.with_context(self.processor.context).for_disk_cache()  # The media cache is shared.
         return twin
 
-    def in_scope(self, cache_scope: str) -> "Responder":
+    def in_scope(self, cache_scope: str) -> "EngineFrontend":
         """On the same engine, but sharing no cached media or prefix with another scope."""
         twin = copy.copy(self)
         twin.cache_scope = cache_scope
         twin.processor = self.processor.salted(cache_scope, self.processor.modalities)
         return twin
 
-    def for_new_call(self) -> "Responder":
+    def for_new_call(self) -> "EngineFrontend":
         twin = copy.copy(self)
         twin.processor = self.processor.for_new_run()
         return twin
@@ -90,13 +90,13 @@ class Responder:
         """One for each choice. This is where options are refused, so call it before the media are read."""
         if unknown := [token for token in options.logit_bias if token >= self.processor.vocabulary]:
             raise InputError(f"logit_bias: there is no token {unknown[0]}.")
-        schema, prompter, constraint, samplers = options.required_schema, self.processor.prompter, None, []
+        schema, prompt_builder, constraint, samplers = options.required_schema, self.processor.prompt_builder, None, []
         if tools and not self.engine.follows_grammars:
             raise InputError(f"Tool calls are not supported with the {self.engine.name} back end.")
         if tools:
-            constraint = GrammarConstraint(tool_grammar(prompter, tools, schema), prompter, "tools")
+            constraint = GrammarConstraint(tool_grammar(prompt_builder, tools, schema), prompt_builder, "tools")
         elif schema is not None:
-            constraint = GrammarConstraint(json_grammar(schema), prompter, "response_format")
+            constraint = GrammarConstraint(json_grammar(schema), prompt_builder, "response_format")
         for index in range(count):
             seed = None if options.seed is None else (options.seed + index) % 2**63
             samplers.append(
@@ -109,17 +109,17 @@ class Responder:
         return replace(prompt, spans=self.model.project([prompt.spans])[0])
 
     def completion(
-        self, prompt: Prompt, sampler: Sampler, top_logprobs: int | None = None, shown: Collection[int] = ()
+        self, prompt: Prompt, sampler: Sampler, top_logprobs: int | None = None, kept_tokens: Collection[int] = ()
     ) -> Completion:
         """Where several checkpoints share the engine, the prompt must be `projected`."""
-        prompter, context = self.processor.prompter, self.processor.context
+        prompt_builder, context = self.processor.prompt_builder, self.processor.context
         return Completion(
             prompt,
             sampler,
-            prompter,
+            prompt_builder,
             context=context,
             top_logprobs=top_logprobs,
-            shown=shown,
+            kept_tokens=kept_tokens,
             checkpoint=self.checkpoint,
             cache_scope=self.cache_scope,
         )
@@ -134,20 +134,20 @@ class Responder:
 
 
 _SETTINGS = EngineSettings.parse({"max_batch_size": 4096})  # Each call sets its own limit.
-_responders: weakref.WeakKeyDictionary[MultimodalLM, tuple[object, Responder]] = weakref.WeakKeyDictionary()
+_frontends: weakref.WeakKeyDictionary[MultimodalLM, tuple[object, EngineFrontend]] = weakref.WeakKeyDictionary()
 _starting = threading.Lock()
 
 
-def responder_of(model: MultimodalLM) -> Responder:
-    """A model's own responder: started when it is first needed, and again whenever the weights have changed."""
+def frontend_of(model: MultimodalLM) -> EngineFrontend:
+    """A model's own frontend: started when it is first needed, and again whenever the weights have changed."""
     with _starting:
         state = state_of(model)
-        if model not in _responders or _responders[model][0] != state:
-            forget_responder(model)  # Frees its packed weights first.
-            _responders[model] = state, Responder(model, _SETTINGS)
-        return _responders[model][1].for_new_call()
+        if model not in _frontends or _frontends[model][0] != state:
+            forget_frontend(model)  # Frees its packed weights first.
+            _frontends[model] = state, EngineFrontend(model, _SETTINGS)
+        return _frontends[model][1].for_new_call()
 
 
-def forget_responder(model: MultimodalLM) -> None:
-    if _responders.pop(model, None):
-        gc.collect()  # A view's layers refer to themselves.
+def forget_frontend(model: MultimodalLM) -> None:
+    if _frontends.pop(model, None):
+        gc.collect()  # The engine's layers refer to themselves.

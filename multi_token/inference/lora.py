@@ -33,7 +33,9 @@ class Routing:
         places = defaultdict(list)
         for place, name in enumerate(checkpoints):
             places[name].append(place)
-        self.places = {name: slice(None) if len(places) == 1 else torch.tensor(own) for name, own in places.items()}
+        self.places = {
+            name: slice(None) if len(places) == 1 else torch.tensor(indices) for name, indices in places.items()
+        }
 
 
 class _Adapted(nn.Module):
@@ -46,8 +48,8 @@ class _Adapted(nn.Module):
         for name, places in self.routing.places.items():
             if name in self.factors:
                 up, down = self.factors[name] = _moved(self.factors[name], outputs.device)
-                own = places.to(outputs.device) if isinstance(places, Tensor) else places
-                outputs[:, own] += (inputs[:, own].float() @ down.T @ up.T).to(outputs.dtype)
+                indices = places.to(outputs.device) if isinstance(places, Tensor) else places
+                outputs[:, indices] += (inputs[:, indices].float() @ down.T @ up.T).to(outputs.dtype)
         return outputs
 
 
@@ -70,8 +72,8 @@ def attach(lm: nn.Module, adapters: Mapping[str, Mapping[str, Factors]]) -> None
     """Where there are any, `routing_of` then finds the switch."""
     routing = Routing()
     for path in {path for factors in adapters.values() for path in factors}:
-        own = {name: factors[path] for name, factors in adapters.items() if path in factors}
-        lm.set_submodule(path, _Adapted(lm.get_submodule(path), own, routing))
+        layer_factors = {name: factors[path] for name, factors in adapters.items() if path in factors}
+        lm.set_submodule(path, _Adapted(lm.get_submodule(path), layer_factors, routing))
 
 
 def routing_of(lm: nn.Module) -> Routing | None:

@@ -13,9 +13,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedConfig
 
 from multi_token.errors import summary
-from multi_token.inference.attention import Group, StepPlan
+from multi_token.inference.attention import AttentionMetadata, Group
 from multi_token.inference.block_manager import BLOCK_SIZE, blocks_for
-from multi_token.inference.cache import KeyValueStore
+from multi_token.inference.cache import KVCache
 from multi_token.inference.lora import routing_of
 from multi_token.inputs.prompt import Span
 from multi_token.model import MultimodalLM
@@ -33,7 +33,7 @@ _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SD
 class Token(NamedTuple):
     id: int
     position: int
-    table: list[int]
+    block_table: list[int]
 
 
 class CudaRecorder:
@@ -80,7 +80,9 @@ class StepGraphs:
             return None
         # Spare rows repeat the last, and so write again what it writes.
         padded = [*tokens, *[tokens[-1]] * (rows - len(tokens))]
-        values = torch.tensor([[token.id, token.position, *(token.table + [0] * blocks)[:blocks]] for token in padded])
+        values = torch.tensor(
+            [[token.id, token.position, *(token.block_table + [0] * blocks)[:blocks]] for token in padded]
+        )
         if (rows, blocks) not in self._graphs:
             try:
                 self._graphs[rows, blocks] = self._capture(values.to(self.device))
@@ -102,10 +104,10 @@ def _power_of_two(count: int) -> int:
 
 
 @dataclass(eq=False)
-class Feed:
-    """Tokens for one sequence. Its cached count is all the state that the splice needs."""
+class SequenceInput:
+    """The tokens that one sequence adds in this step. `past_length` tokens are already in the KV cache."""
 
-    table: list[int]  # Its blocks.
+    block_table: list[int]  # Its blocks.
     past_length: int
     ids: list[int]
     spans: Sequence[Span] = ()
@@ -128,20 +130,22 @@ def layer_windows(config: PreTrainedConfig) -> list[int | None]:
     return [window if kind == "sliding_attention" else None for kind in kinds]
 
 
-def group_feeds(feeds: Sequence[Feed]) -> list[list[Feed]]:
+def group_inputs(inputs: Sequence[SequenceInput]) -> list[list[SequenceInput]]:
     """In the order of the flat row: single tokens of similar lengths together, and then each chunk alone."""
-    groups: list[list[Feed]] = []
-    for feed in sorted((feed for feed in feeds if len(feed.ids) == 1), key=lambda feed: feed.end):
-        if not groups or feed.end > 1.5 * groups[-1][0].end + 32 or feed.end * len(groups[-1]) > _GROUP_TOKENS:
+    groups: list[list[SequenceInput]] = []
+    for sequence in sorted(
+        (sequence for sequence in inputs if len(sequence.ids) == 1), key=lambda sequence: sequence.end
+    ):
+        if not groups or sequence.end > 1.5 * groups[-1][0].end + 32 or sequence.end * len(groups[-1]) > _GROUP_TOKENS:
             groups.append([])
-        groups[-1].append(feed)
-    return groups + [[feed] for feed in feeds if len(feed.ids) > 1]
+        groups[-1].append(sequence)
+    return groups + [[sequence] for sequence in inputs if len(sequence.ids) > 1]
 
 
-class Runner:
+class ModelRunner:
     def __init__(self, model: MultimodalLM) -> None:
         self.model = model
-        self.store = KeyValueStore()
+        self.store = KVCache()
         self.device = model.device
         self.windows = layer_windows(model.config.get_text_config())
         self.graphs: StepGraphs | None = None
@@ -152,54 +156,58 @@ class Runner:
             self.graphs.forget()  # They hold the store's addresses.
         self.store.resize(blocks)
 
-    def forward(self, feeds: Sequence[Feed]) -> Tensor:
-        """The wanted logits, feed by feed, on the model's device. The store must already hold their blocks."""
-        if self.graphs and not any(feed.spans for feed in feeds):
+    def forward(self, inputs: Sequence[SequenceInput]) -> Tensor:
+        """The wanted logits, sequence by sequence, on the model's device. The store must already hold their blocks."""
+        if self.graphs and not any(sequence.spans for sequence in inputs):
             tokens = [
-                Token(feed.ids[n], feed.past_length + n, feed.table) for feed in feeds for n in range(len(feed.ids))
+                Token(sequence.ids[n], sequence.past_length + n, sequence.block_table)
+                for sequence in inputs
+                for n in range(len(sequence.ids))
             ]
             if (logits := self.graphs.run(tokens)) is not None:
-                return logits[self._scored_places(feeds, feeds)]
-        groups = group_feeds(feeds)
-        ordered = [feed for group in groups for feed in group]
+                return logits[self._scored_places(inputs, inputs)]
+        groups = group_inputs(inputs)
+        ordered = [sequence for group in groups for sequence in group]
         pieces = []
-        for has_media, run in itertools.groupby(ordered, lambda feed: bool(feed.spans)):
+        for has_media, run in itertools.groupby(ordered, lambda sequence: bool(sequence.spans)):
             if has_media:
-                pieces += [self._embed(feed.ids, feed.spans, feed.past_length) for feed in run]
+                pieces += [self._embed(sequence.ids, sequence.spans, sequence.past_length) for sequence in run]
             else:
-                pieces.append(self._embed([token for feed in run for token in feed.ids], (), 0))
+                pieces.append(self._embed([token for sequence in run for token in sequence.ids], (), 0))
         if self.routing:
-            self.routing.route([feed.checkpoint for feed in ordered for _ in feed.ids])
-        plan = StepPlan(self.store, [self._group(group) for group in groups])
-        return self._logits(torch.cat(pieces, dim=1), plan, self._scored_places(feeds, ordered))
+            self.routing.route([sequence.checkpoint for sequence in ordered for _ in sequence.ids])
+        metadata = AttentionMetadata(self.store, [self._group(group) for group in groups])
+        return self._logits(torch.cat(pieces, dim=1), metadata, self._scored_places(inputs, ordered))
 
     def fixed_step(self, ids: Tensor, group: Group) -> Tensor:
         """The logits after one token for each row of the group. Nothing in it reads a tensor on the host."""
-        return self._logits(self.model.get_input_embeddings()(ids[None]), StepPlan(self.store, [group]), 0)
+        return self._logits(self.model.get_input_embeddings()(ids[None]), AttentionMetadata(self.store, [group]), 0)
 
-    def _logits(self, embeddings: Tensor, plan: StepPlan, wanted: Tensor | int) -> Tensor:
+    def _logits(self, embeddings: Tensor, metadata: AttentionMetadata, wanted: Tensor | int) -> Tensor:
         with sdpa_kernel(_WITHOUT_CUDNN) if self.device.type == "cuda" else contextlib.nullcontext():
             return self.model.lm(
                 inputs_embeds=embeddings,
-                position_ids=plan.positions[None],
+                position_ids=metadata.positions[None],
                 use_cache=False,
                 logits_to_keep=wanted,
-                step_plan=plan,
+                attention_metadata=metadata,
                 windows=self.windows,
             ).logits[0]
 
-    def _scored_places(self, feeds: Sequence[Feed], ordered: Sequence[Feed]) -> Tensor:
+    def _scored_places(self, inputs: Sequence[SequenceInput], ordered: Sequence[SequenceInput]) -> Tensor:
         """In the flat row. With none wanted there is still one, since kernels take no empty input."""
-        ends = dict(zip(ordered, itertools.accumulate(len(feed.ids) for feed in ordered), strict=True))
-        places = [place for feed in feeds for place in range(ends[feed] - feed.scored, ends[feed])]
+        ends = dict(zip(ordered, itertools.accumulate(len(sequence.ids) for sequence in ordered), strict=True))
+        places = [place for sequence in inputs for place in range(ends[sequence] - sequence.scored, ends[sequence])]
         return torch.tensor(places or [0], device=self.device)
 
-    def _group(self, feeds: list[Feed]) -> Group:
-        length = feeds[-1].end
+    def _group(self, inputs: list[SequenceInput]) -> Group:
+        length = inputs[-1].end
         width = blocks_for(length)
-        tables = torch.tensor([(feed.table + [0] * width)[:width] for feed in feeds], device=self.device)
-        positions = torch.tensor([list(range(feed.past_length, feed.end)) for feed in feeds], device=self.device)
-        return Group(tables, positions, length, sees_all=feeds[0].past_length == length - 1)
+        tables = torch.tensor([(sequence.block_table + [0] * width)[:width] for sequence in inputs], device=self.device)
+        positions = torch.tensor(
+            [list(range(sequence.past_length, sequence.end)) for sequence in inputs], device=self.device
+        )
+        return Group(tables, positions, length, sees_all=inputs[0].past_length == length - 1)
 
     def _embed(self, ids: list[int], spans: Sequence[Span], past_length: int) -> Tensor:
         row = torch.tensor([ids], device=self.device)

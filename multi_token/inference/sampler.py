@@ -44,8 +44,10 @@ class Sampler:
         options = self.options
         if options.repetition_penalty != 1:
             seen = torch.tensor(list({*prompt, *answer}), device=logits.device)
-            own = logits[seen]
-            logits[seen] = torch.where(own < 0, own * options.repetition_penalty, own / options.repetition_penalty)
+            repeated = logits[seen]
+            logits[seen] = torch.where(
+                repeated < 0, repeated * options.repetition_penalty, repeated / options.repetition_penalty
+            )
         if counts := Counter(answer):
             penalties = [options.frequency_penalty * count + options.presence_penalty for count in counts.values()]
             logits[torch.tensor(list(counts), device=logits.device)] -= logits.new_tensor(penalties)
@@ -73,20 +75,20 @@ def choose(logits: Tensor, draws: Sequence[Draw]) -> list[int]:
 def _sample(logits: Tensor, draws: list[Draw]) -> Tensor:
     """Each row's largest logit is 0. The filters act in transformers' order: top_k, top_p, min_p, typical_p."""
     options = [draw.sampler.options for draw in draws]
-    odds = logits.mul_(logits.new_tensor([[_LOG2_E / one.temperature] for one in options])).exp2_()
-    if any(counts := [one.top_k if one.top_k < logits.shape[1] else 0 for one in options]):
+    odds = logits.mul_(logits.new_tensor([[_LOG2_E / option.temperature] for option in options])).exp2_()
+    if any(counts := [option.top_k if option.top_k < logits.shape[1] else 0 for option in options]):
         ranks = torch.tensor(counts, device=odds.device)[:, None]
         least = odds.topk(max(counts)).values.gather(1, (ranks - 1).clamp(min=0)) * (ranks > 0)
         odds = _kept(odds, torch.ge, least)
     candidates = odds
-    if any(one.min_p or one.typical_p < 1 for one in options):
-        candidates = _kept(odds, torch.ge, odds.new_tensor([[one.min_p] for one in options]))
-    for row, one in enumerate(options):
-        if one.typical_p < 1:
-            in_nucleus = _leading(odds[row] / odds[row].sum(), -odds[row].log(), one.top_p)
-            candidates[row] = _typical(candidates[row] * in_nucleus, one.typical_p)
+    if any(option.min_p or option.typical_p < 1 for option in options):
+        candidates = _kept(odds, torch.ge, odds.new_tensor([[option.min_p] for option in options]))
+    for row, option in enumerate(options):
+        if option.typical_p < 1:
+            in_nucleus = _leading(odds[row] / odds[row].sum(), -odds[row].log(), option.top_p)
+            candidates[row] = _typical(candidates[row] * in_nucleus, option.typical_p)
     tokens = _draw(candidates, draws, attempt=0)
-    top_p = [one.top_p if one.top_p < 1 and one.typical_p == 1 else torch.inf for one in options]
+    top_p = [option.top_p if option.top_p < 1 and option.typical_p == 1 else torch.inf for option in options]
     if min(top_p) >= 1:
         return tokens
     return _within_nucleus(tokens, odds, odds.new_tensor(top_p) * odds.sum(-1), draws, attempt=1)

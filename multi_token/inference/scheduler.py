@@ -68,7 +68,7 @@ class Sequence:
         self.completion = completion
         self.keys = completion.prefix_keys()
         self.drafter = Drafter(self.keys) if drafts else None
-        self.table: list[Block] = []  # Empty while it waits for blocks.
+        self.block_table: list[Block] = []  # Empty while it waits for blocks.
         self.cached = 0  # Positions whose keys and values are in its blocks.
 
     @property
@@ -102,14 +102,14 @@ class Scheduler:
         step = Step()
         self._make_room_to_decode()
         self._start_waiting(step)
-        decoding = [sequence for sequence in self.running if sequence.table and sequence.is_decoding]
+        decoding = [sequence for sequence in self.running if sequence.block_table and sequence.is_decoding]
         for sequence in decoding:
             step.ids[sequence] = sequence.completion.tokens[-1:]
             step.drafts[sequence] = self._draft(sequence, len(decoding))
-        prefilling = [sequence for sequence in self.running if sequence.table and not sequence.is_decoding]
+        prefilling = [sequence for sequence in self.running if sequence.block_table and not sequence.is_decoding]
         budget = self.prefill_chunk if decoding else max(self.prefill_chunk, _CHUNK_WHEN_IDLE)
         # Equal shares, shortest first: a short prompt does not wait for a long one, and none starves.
-        for index, sequence in enumerate(sorted(prefilling, key=lambda one: len(one.keys) - one.cached)):
+        for index, sequence in enumerate(sorted(prefilling, key=lambda sequence: len(sequence.keys) - sequence.cached)):
             every = sequence.completion.prompt.ids + sequence.completion.tokens
             share = budget // (len(prefilling) - index)
             step.ids[sequence] = ids = every[sequence.cached : sequence.cached + max(1, share)]
@@ -120,25 +120,25 @@ class Scheduler:
 
     def end(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
-        self._give_up_blocks(sequence)
+        self._preempt(sequence)
 
-    def _give_up_blocks(self, sequence: Sequence) -> None:
-        self.blocks.release(sequence.table)
+    def _preempt(self, sequence: Sequence) -> None:
+        self.blocks.release(sequence.block_table)
         sequence.cached = 0
 
     def _make_room_to_decode(self) -> None:
         """When blocks run out the newest sequence gives up its own, and is computed again later."""
         for sequence in self.running:
-            while sequence.table and not self.blocks.extend(sequence.table, len(sequence.keys)):
-                self._give_up_blocks(next(one for one in reversed(self.running) if one.table))
+            while sequence.block_table and not self.blocks.extend(sequence.block_table, len(sequence.keys)):
+                self._preempt(next(running for running in reversed(self.running) if running.block_table))
 
     def _start_waiting(self, step: Step) -> None:
         for sequence in self.running:
-            if sequence.table or self._has_leader(sequence):
+            if sequence.block_table or self._has_leader(sequence):
                 continue
             if (claim := self.blocks.claim(sequence.keys)) is None:
                 return  # Nobody overtakes it, or it might wait for ever.
-            sequence.table, sequence.cached = claim.table, claim.cached
+            sequence.block_table, sequence.cached = claim.block_table, claim.cached
             step.copies += [claim.copy] if claim.copy else []
             if not sequence.completion.tokens:
                 sequence.completion.cached_tokens = claim.cached
@@ -146,7 +146,7 @@ class Scheduler:
     def _has_leader(self, sequence: Sequence) -> bool:
         """Whether most of what another prompt has still to compute is its own start, which it can then share."""
         for other in self.running if self.blocks.max_idle else ():
-            if other.table and not other.completion.tokens:
+            if other.block_table and not other.completion.tokens:
                 gained = common_length(sequence.keys, other.keys) - other.cached
                 is_twin = gained > 1 and sequence.keys == other.keys
                 if is_twin or gained >= max(_WORTH_WAITING_FOR, (len(other.keys) - other.cached) / 2):
@@ -163,4 +163,4 @@ class Scheduler:
         if constraint := completion.sampler.constraint:
             draft = max(constraint.forced()[:MOST_TOKENS], constraint.allowed_start(draft), key=len)
         draft = draft[: completion.budget - len(completion.tokens) - 1]
-        return draft if self.blocks.extend(sequence.table, len(sequence.keys) + len(draft)) else []
+        return draft if self.blocks.extend(sequence.block_table, len(sequence.keys) + len(draft)) else []

@@ -23,7 +23,7 @@ from multi_token.inference.backends.batching import BatchingEngine
 from multi_token.inference.backends.plain import PlainEngine
 from multi_token.inference.backends.vllm import VllmEngine
 from multi_token.inference.engine import Engine
-from multi_token.inference.model_runner import Feed, Runner, group_feeds
+from multi_token.inference.model_runner import ModelRunner, SequenceInput, group_inputs
 from multi_token.loading import hardware, kernels
 from multi_token.loading.builder import DescribedModel
 from multi_token.modalities.pretrained import quiet_library
@@ -42,32 +42,32 @@ BLOCKS = 3
 def create_engine(model: MultimodalLM, settings: EngineSettings) -> Engine:
     """The model is left as it is. The engine keeps alive only those of its weights that it still needs."""
     if hasattr(model.lm, "create_engine"):  # It is no torch model, and brings its own.
-        return model.lm.create_engine(view_of(model), settings)
+        return model.lm.create_engine(inference_copy(model), settings)
     if settings.vllm_url:
         description = model.describe() if isinstance(model, DescribedModel) else None
         if description and description.adapter and not model.has_adapter:
             raise MultiTokenError("With vllm_url, give the checkpoint's folder, or load it with merge_adapter=False.")
         is_tuned = description and (description.adapter or description.weights_folder or description.lm_changed)
-        return VllmEngine(view_of(model), settings, has_own_weights=bool(is_tuned))
+        return VllmEngine(inference_copy(model), settings, has_own_weights=bool(is_tuned))
     if settings.plain:
-        return PlainEngine(view_of(model))
+        return PlainEngine(inference_copy(model))
     try:
-        runner = _checked_runner(view_of(model))
+        runner = _checked_runner(inference_copy(model))
     except Exception as reason:
         logger.debug("The batching engine raised.", exc_info=reason)
         logger.warning("The batching engine cannot run this model: %s. Falling back to generate.", summary(reason))
-        return PlainEngine(view_of(model))
+        return PlainEngine(inference_copy(model))
     return BatchingEngine(runner, settings)
 
 
 @torch.inference_mode()
-def _checked_runner(view: MultimodalLM) -> Runner:
-    view.lm = lm = view.stock_lm  # An adapter sits inside its layers, so peft's wrapper would only cost time.
-    runner, tolerance = Runner(view), _tolerance(view)
-    if view.dtype == torch.float32 and view.device.type == "cpu" and not getattr(lm, "is_quantized", False):
+def _checked_runner(model: MultimodalLM) -> ModelRunner:
+    model.lm = lm = model.stock_lm  # An adapter sits inside its layers, so peft's wrapper would only cost time.
+    runner, tolerance = ModelRunner(model), _tolerance(model)
+    if model.dtype == torch.float32 and model.device.type == "cpu" and not getattr(lm, "is_quantized", False):
         # Packed weights are a second copy, for as long as the model lives.
-        kernels.accelerate(lm, pack_weights=lm.get_memory_footprint() * 1.2 < hardware.free_memory(view.device))
-    check = SelfCheck(view)
+        kernels.accelerate(lm, pack_weights=lm.get_memory_footprint() * 1.2 < hardware.free_memory(model.device))
+    check = SelfCheck(model)
     with quiet_library():
         lm.set_attn_implementation(ATTENTION)
     if compat.attention_name(lm) != ATTENTION:
@@ -75,7 +75,7 @@ def _checked_runner(view: MultimodalLM) -> Runner:
     cut_indirections([*check.layers, *check.attentions])
     runner.resize(BLOCKS)
     _enforce(check.error(runner), tolerance)
-    if (record := model_runner.recorder_for(view.device)) and _can_be_recorded(view) and not runner.routing:
+    if (record := model_runner.recorder_for(model.device)) and _can_be_recorded(model) and not runner.routing:
         try:
             _turn_graphs_on(runner, record, check, tolerance)
         except Exception as reason:
@@ -84,7 +84,7 @@ def _checked_runner(view: MultimodalLM) -> Runner:
     return runner
 
 
-def _turn_graphs_on(runner: Runner, record: model_runner.Recorder, check: "SelfCheck", tolerance: float) -> None:
+def _turn_graphs_on(runner: ModelRunner, record: model_runner.Recorder, check: "SelfCheck", tolerance: float) -> None:
     """The fixed step is checked as it runs unrecorded, and its replays, on other inputs too, against that."""
     runner.graphs = model_runner.StepGraphs(runner.fixed_step, lambda step: step, runner.device)
     _enforce(check.error(runner), tolerance)
@@ -97,20 +97,20 @@ def _turn_graphs_on(runner: Runner, record: model_runner.Recorder, check: "SelfC
         _enforce(float((replayed - expected).std() / expected.std()), tolerance)
 
 
-def _can_be_recorded(view: MultimodalLM) -> bool:
+def _can_be_recorded(model: MultimodalLM) -> bool:
     """A mixture asks the host which experts to run, and so does bitsandbytes for its 8-bit outliers."""
-    is_mixture = any(name.endswith("experts") for name, _ in view.lm.named_modules())
-    on_one_device = len({weight.device for weight in view.lm.parameters()}) == 1
-    return on_one_device and not is_mixture and not getattr(view.lm, "is_loaded_in_8bit", False)
+    is_mixture = any(name.endswith("experts") for name, _ in model.lm.named_modules())
+    on_one_device = len({weight.device for weight in model.lm.parameters()}) == 1
+    return on_one_device and not is_mixture and not getattr(model.lm, "is_loaded_in_8bit", False)
 
 
-def _tolerance(view: MultimodalLM) -> float:
+def _tolerance(model: MultimodalLM) -> float:
     """What rounding alone can do inside one layer."""
-    if getattr(view.lm, "is_loaded_in_8bit", False):  # bitsandbytes picks its outliers from the whole batch.
+    if getattr(model.lm, "is_loaded_in_8bit", False):  # bitsandbytes picks its outliers from the whole batch.
         return 0.06
-    if view.dtype != torch.float32 or getattr(view.lm, "is_quantized", False):
+    if model.dtype != torch.float32 or getattr(model.lm, "is_quantized", False):
         return 0.025
-    return 0.008 if kernels.rounds_activations(view.lm) else 0.001
+    return 0.008 if kernels.rounds_activations(model.lm) else 0.001
 
 
 def _enforce(error: float, tolerance: float) -> None:
@@ -118,7 +118,7 @@ def _enforce(error: float, tolerance: float) -> None:
         raise ArithmeticError(f"its results differ from the plain forward's by {error:.2%}")
 
 
-def view_of(model: MultimodalLM) -> MultimodalLM:
+def inference_copy(model: MultimodalLM) -> MultimodalLM:
     """The same weights in evaluation mode, under modules and a configuration that may be changed freely."""
     lm = _copy_structure(model.lm, {})
     return MultimodalLM(lm, model.named_projectors(), model.processor)
@@ -138,14 +138,14 @@ def _copy_structure(module: nn.Module, configs: dict[int, object]) -> nn.Module:
 
 
 def cut_indirections(layers: Iterable[nn.Module]) -> None:
-    """For a view's layers, which no longer change: children are found directly, and `forward` loses its decorators."""
+    """The layers no longer change, so children are found directly, and `forward` loses its decorators."""
     for layer in layers:
         vars(layer).update(layer.named_children())
         vars(layer).setdefault("forward", inspect.unwrap(type(layer).forward).__get__(layer))
 
 
 def state_of(model: MultimodalLM) -> object:
-    """Differs once a view, with its packed weights and caches, would no longer answer as the model does."""
+    """Differs once an inference copy, with its packed weights and caches, would no longer answer as the model does."""
     adapters = [
         (layer.disable_adapters, layer.merged, *layer.active_adapters, *getattr(layer, "scaling", {}).values())
         for layer in model.lm.modules()
@@ -163,28 +163,28 @@ def state_of(model: MultimodalLM) -> object:
 
 
 class SelfCheck:
-    def __init__(self, view: MultimodalLM) -> None:
+    def __init__(self, model: MultimodalLM) -> None:
         """Runs the plain forward, so make it before the attention is replaced."""
-        ids = view.processor.prompter.tokenizer.encode(_TEXT) * sum(_LENGTHS)
+        ids = model.processor.prompt_builder.tokenizer.encode(_TEXT) * sum(_LENGTHS)
         self.probes = ids[: _LENGTHS[0]], ids[3 : 3 + _LENGTHS[1]]
-        modules = list(view.lm.modules())
+        modules = list(model.lm.modules())
         self.layers = [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
         self.attentions = [module for module in modules if type(module).__name__.endswith("Attention")]
         seen: defaultdict[nn.Module, list[Tensor]] = defaultdict(list)
         with self._watching(
-            lambda layer, states: seen[layer].append(states[0]), lambda own, states: seen[own].append(states[0])
+            lambda layer, states: seen[layer].append(states[0]), lambda layer, states: seen[layer].append(states[0])
         ):
             logits = [
-                view(torch.tensor([probe], device=view.device), use_cache=False).logits[0] for probe in self.probes
+                model(torch.tensor([probe], device=model.device), use_cache=False).logits[0] for probe in self.probes
             ]
         self.logits = torch.cat(logits)
         self.states = {module: torch.cat(parts) for module, parts in seen.items()}
 
-    def error(self, runner: Runner) -> float:
+    def error(self, runner: ModelRunner) -> float:
         """The relative error of the layer that is furthest off."""
         errors: defaultdict[object, list[Tensor]] = defaultdict(list)
         for feeds in self._steps():
-            ordered = feeds if runner.graphs else [feed for group in group_feeds(feeds) for feed in group]
+            ordered = feeds if runner.graphs else [feed for group in group_inputs(feeds) for feed in group]
             rows = torch.tensor([row for feed in ordered for row in _rows_of(feed)])
 
             def compare(module: nn.Module, states: Tensor, rows: Tensor = rows) -> None:
@@ -203,14 +203,14 @@ class SelfCheck:
             errors["logits"].append(_relative(logits - logits.mean(-1, True), expected - expected.mean(-1, True)) / 4)
         return float(torch.stack([torch.cat(parts).square().mean().sqrt().cpu() for parts in errors.values()]).max())
 
-    def all_logits(self, runner: Runner) -> Tensor:
+    def all_logits(self, runner: ModelRunner) -> Tensor:
         return torch.cat([runner.forward(feeds).float() for feeds in self._steps()])
 
-    def _steps(self) -> Iterator[list[Feed]]:
+    def _steps(self) -> Iterator[list[SequenceInput]]:
         cached = [0, 0]
         for counts in _STEPS:
             yield [
-                Feed(_TABLES[n], cached[n], self.probes[n][cached[n] : cached[n] + counts[n]])
+                SequenceInput(_TABLES[n], cached[n], self.probes[n][cached[n] : cached[n] + counts[n]])
                 for n in (0, 1)
                 if counts[n]
             ]
@@ -225,7 +225,9 @@ class SelfCheck:
             for layer in self.layers:
                 hooks.enter_context(layer.register_forward_pre_hook(functools.partial(_before, on_input)))
             for attention in self.attentions:
-                hooks.enter_context(attention.register_forward_hook(lambda own, _, output: on_output(own, output[0])))
+                hooks.enter_context(
+                    attention.register_forward_hook(lambda layer, _, output: on_output(layer, output[0]))
+                )
             yield
 
 
@@ -236,9 +238,9 @@ def _before(
     return None if replaced is None else (replaced, *inputs[1:])
 
 
-def _rows_of(feed: Feed) -> list[int]:
+def _rows_of(feed: SequenceInput) -> list[int]:
     """In the plain forward's states, where the second probe follows the first."""
-    first = 0 if feed.table == _TABLES[0] else _LENGTHS[0]
+    first = 0 if feed.block_table == _TABLES[0] else _LENGTHS[0]
     return list(range(first + feed.past_length, first + feed.end))
 
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from multi_token.errors import InputError, summary
 from multi_token.inputs.conversation import END_THINK, THINK, ToolCall, Turn, split_reasoning
 from multi_token.inputs.rendering import LaidOut, last_answer
-from multi_token.inputs.template import Prompter
+from multi_token.inputs.template import PromptBuilder
 
 # Fixed, or a weak model may spend its whole budget on white space.
 SEPARATORS: dict[str, JsonValue] = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -59,11 +59,11 @@ class ForcedTokens:
 
 
 @functools.lru_cache(maxsize=16)
-def token_table(prompter: Prompter) -> LLTokenizer:
+def token_table(prompt_builder: PromptBuilder) -> LLTokenizer:
     """The bytes of each token. It takes a moment to build, so it is built when it is first needed."""
     from llguidance.hf import from_tokenizer
 
-    return from_tokenizer(prompter.tokenizer, eos_token=sorted(prompter.stop_ids))
+    return from_tokenizer(prompt_builder.tokenizer, eos_token=sorted(prompt_builder.stop_ids))
 
 
 def json_grammar(schema: dict[str, JsonValue]) -> str:
@@ -74,9 +74,9 @@ def json_grammar(schema: dict[str, JsonValue]) -> str:
 
 
 class GrammarConstraint:
-    def __init__(self, grammar: str, prompter: Prompter, field: str) -> None:
+    def __init__(self, grammar: str, prompt_builder: PromptBuilder, field: str) -> None:
         """`field` is the part of the request that the grammar came from."""
-        self.matcher = LLMatcher(token_table(prompter), grammar, log_level=0)
+        self.matcher = LLMatcher(token_table(prompt_builder), grammar, log_level=0)
         self.field = field
         self.matcher.compute_bitmask()  # The first is slow. It is kept, so the engine's thread is spared it.
         self._check()
@@ -142,11 +142,11 @@ class ToolUse:
 
 
 @functools.lru_cache(maxsize=16)
-def call_form(prompter: Prompter) -> CallForm:
+def call_form(prompt_builder: PromptBuilder) -> CallForm:
     """Found by having the template write calls. One that does not write arguments as JSON gets our plain form."""
-    one, two = (_CALL.split(_written(prompter, count)) for count in (1, 2))
-    if len(one) == 3:
-        return CallForm(one[0].lstrip(), one[1], one[2].rstrip(), two[2] if len(two) == 5 else None)
+    one_call, two = (_CALL.split(_written(prompt_builder, count)) for count in (1, 2))
+    if len(one_call) == 3:
+        return CallForm(one_call[0].lstrip(), one_call[1], one_call[2].rstrip(), two[2] if len(two) == 5 else None)
     opening, middle, closing = _CALL.split(_probe_call(0).as_text())
     return CallForm(opening, middle, closing, f"{closing}\n{opening}", is_own=False)
 
@@ -155,7 +155,7 @@ def _probe_call(number: int) -> ToolCall:
     return ToolCall(f"call{number:05}", _NAME, {"probe_key": "probe_value"})
 
 
-def _written(prompter: Prompter, count: int) -> str:
+def _written(prompt_builder: PromptBuilder, count: int) -> str:
     parameters: JsonValue = {"type": "object", "properties": {"probe_key": {"type": "string", "description": "A key."}}}
     tool: JsonValue = {"type": "function", "function": {"name": _NAME, "description": "", "parameters": parameters}}
     turns: list[Turn[LaidOut]] = [
@@ -163,24 +163,24 @@ def _written(prompter: Prompter, count: int) -> str:
         Turn("assistant", [], tool_calls=tuple(map(_probe_call, range(count)))),
     ]
     try:
-        return split_reasoning(last_answer(prompter.renderer, turns).body)[1]
+        return split_reasoning(last_answer(prompt_builder.renderer, turns).body)[1]
     except InputError:
         return ""
 
 
-def shown_tokens(prompter: Prompter) -> frozenset[int]:
+def kept_special_tokens(prompt_builder: PromptBuilder) -> frozenset[int]:
     """Control tokens are left out of an answer's text, but not those by which its calls are found."""
-    form = call_form(prompter)
+    form = call_form(prompt_builder)
     text = form.opening + form.middle + form.closing + (form.between or "")
     return (
-        frozenset(index for token, index in prompter.renderer.control_tokens.items() if token in text)
-        - prompter.stop_ids
+        frozenset(index for token, index in prompt_builder.renderer.control_tokens.items() if token in text)
+        - prompt_builder.stop_ids
     )
 
 
-def tool_grammar(prompter: Prompter, use: ToolUse, answer_schema: dict[str, JsonValue] | None) -> str:
+def tool_grammar(prompt_builder: PromptBuilder, use: ToolUse, answer_schema: dict[str, JsonValue] | None) -> str:
     """In llguidance's Lark. An answer that is no call follows `answer_schema`, if there is one."""
-    form, lark = call_form(prompter), _Lark(prompter)
+    form, lark = call_form(prompt_builder), _Lark(prompt_builder)
     if not form.is_own and not use.required:
         raise InputError(
             "This chat template writes calls in other than JSON, so tool_choice must be required, none or a function."
@@ -197,9 +197,9 @@ def tool_grammar(prompter: Prompter, use: ToolUse, answer_schema: dict[str, Json
     if use.required or answer_schema:
         otherwise = "" if use.required or not answer_schema else f" | {_json(answer_schema)}"
         answer = f"({lark.literal(form.opening)} calls{otherwise})"
-        if not prompter.renderer.reasons:
+        if not prompt_builder.renderer.reasons:
             return "\n".join([f"start: SPACE? {answer}", *rules])
-        thought = f"{'' if prompter.renderer.cues_reasoning else lark.literal(THINK)} thought"
+        thought = f"{'' if prompt_builder.renderer.opens_reasoning else lark.literal(THINK)} thought"
         return "\n".join([f"start: ({thought})? SPACE? {answer}", lark.until("thought", END_THINK), *rules])
     trigger = form.tag or form.opening
     head = lark.until("head", trigger, before="(?s:.*)" if form.tag else r"\s*")
@@ -223,16 +223,18 @@ def _json(schema: dict[str, JsonValue]) -> str:
 class _Lark:
     """A grammar must name a special token by its id, where other tokens follow from the text."""
 
-    def __init__(self, prompter: Prompter) -> None:
-        table = token_table(prompter)
-        added = prompter.tokenizer.added_tokens_decoder
+    def __init__(self, prompt_builder: PromptBuilder) -> None:
+        table = token_table(prompt_builder)
+        added = prompt_builder.tokenizer.added_tokens_decoder
         self.special = {token.content: index for index, token in added.items() if table.is_special_token(index)}
-        self.control_ids = prompter.control_ids
+        self.control_ids = prompt_builder.control_ids
 
     def literal(self, text: str) -> str:
         present = sorted((token for token in self.special if token in text), key=len, reverse=True)
         pieces = re.split(f"({'|'.join(map(re.escape, present))})", text) if present else [text]
-        return " ".join(f"<[{self.special[one]}]>" if one in self.special else json.dumps(one) for one in pieces if one)
+        return " ".join(
+            f"<[{self.special[piece]}]>" if piece in self.special else json.dumps(piece) for piece in pieces if piece
+        )
 
     def until(self, rule: str, end: str, before: str = "(?s:.*)") -> str:
         if end in self.special:

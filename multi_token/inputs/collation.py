@@ -95,7 +95,7 @@ def pack_end_to_end(prompts: Sequence[Prompt], width: int) -> Batch:
     places = [starts[index] + position - 1 for index, prompt in enumerate(prompts) for position in _labelled(prompt)]
     return Batch(
         input_ids=torch.tensor([ids + ids[:1] * (width - len(ids)) for ids in rows]),
-        position_ids=torch.tensor([[*own, *range(width - len(own))] for own in positions]),
+        position_ids=torch.tensor([[*row, *range(width - len(row))] for row in positions]),
         spans=spans,
         logits_at=torch.tensor(places),
     )

@@ -25,7 +25,7 @@ from multi_token.media.source import ITEM_KEYS
 from multi_token.modalities.base import Modality
 
 ROLES: dict[str, Role] = {
-    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("user", "human", "prompt_builder"), "user"),
     **dict.fromkeys(("assistant", "gpt", "model", "bot", "chatgpt", "bing", "bard", "ai"), "assistant"),
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("tool", "observation", "function", "tool_response", "function_response", "ipython"), "tool"),
@@ -77,9 +77,9 @@ def generic_placeholder(modality: Modality, modalities: Mapping[str, Modality]) 
     """<audio>, <image> and the like stand for the only modality of their kind."""
     generic = "<vector>" if modality.media_type == "signal" else f"<{modality.media_type}>"
     rivals = [
-        one
-        for one in modalities.values()
-        if one.media_type == modality.media_type or one.settings.placeholder == generic
+        other
+        for other in modalities.values()
+        if other.media_type == modality.media_type or other.settings.placeholder == generic
     ]
     return generic if rivals == [modality] else modality.settings.placeholder
 
@@ -102,10 +102,12 @@ def parse_conversation(
     texts = [message.get("content") for message in messages if isinstance(message, dict)]
     active = {}
     for name, modality in modalities.items():
-        own, key = modality.settings.placeholder, modality.settings.data_key
+        placeholder, key = modality.settings.placeholder, modality.settings.data_key
         if not placeholders_need_key or key in row:
-            active[own] = name
-        if as_items(row.get(key), modality) and not any(isinstance(text, str) and own in text for text in texts):
+            active[placeholder] = name
+        if as_items(row.get(key), modality) and not any(
+            isinstance(text, str) and placeholder in text for text in texts
+        ):
             active[generic_placeholder(modality, modalities)] = name
     reader = _MessageReader(modalities, active, set() if unused is None else unused)
     turns = [reader.turn(message, f"messages[{index}]") for index, message in enumerate(messages)]
@@ -123,14 +125,18 @@ def parse_conversation(
 def _listed_items(row: Mapping[str, object], modality: Modality, placeholders: list[_Placeholder]) -> Iterator[Item]:
     settings = modality.settings
     values = as_items(row.get(settings.data_key), modality)
-    own = [one for one in placeholders if one.modality == settings.name]
-    if len(values) != len(own):
+    placed = [placeholder for placeholder in placeholders if placeholder.modality == settings.name]
+    if len(values) != len(placed):
         raise InputError(
-            f"The messages hold {len(own)} {settings.placeholder} placeholder(s), "
+            f"The messages hold {len(placed)} {settings.placeholder} placeholder(s), "
             f"but {settings.data_key} has {len(values)} item(s). Give one item for each placeholder."
         )
-    order = list(range(len(own))) if any(one.index is None for one in own) else [one.index for one in own]
-    if any(index not in order for index in range(len(own))):
+    order = (
+        list(range(len(placed)))
+        if any(placeholder.index is None for placeholder in placed)
+        else [placeholder.index for placeholder in placed]
+    )
+    if any(index not in order for index in range(len(placed))):
         raise InputError(f"Each item of {settings.data_key} must be the index of exactly one part.")
     return (Item(settings.name, values[int(str(index))], f"{settings.data_key}[{index}]") for index in order)
 

@@ -14,7 +14,7 @@ from multi_token.errors import InputError
 from multi_token.inputs.conversation import items_of
 from multi_token.inputs.prompt import IGNORE, Prompt
 from multi_token.inputs.rendering import Turns
-from multi_token.inputs.template import Prompter
+from multi_token.inputs.template import PromptBuilder
 from multi_token.modalities.base import ModalitySettings
 
 CHAT_TEMPLATE = (
@@ -24,7 +24,7 @@ CHAT_TEMPLATE = (
 _LITERALS = {"<unk>": 0, "<s>": 1, "</s>": 2}
 
 
-class OriginalPrompter(Prompter):
+class OriginalPromptBuilder(PromptBuilder):
     def __init__(
         self,
         tokenizer: PreTrainedTokenizerBase,
@@ -40,12 +40,12 @@ class OriginalPrompter(Prompter):
 
             self._sentencepiece = SentencePieceProcessor(model_file=str(sentencepiece_file))
 
-    def lessons(self, turns: Turns, limit: int) -> list[Prompt]:
+    def training_prompts(self, turns: Turns, limit: int) -> list[Prompt]:
         answers = tuple(index for index, turn in enumerate(turns) if turn.is_learned)
         return [replace(self.question(turns), answers=answers)]
 
     def question(self, turns: Turns) -> Prompt:
-        """The original labelled every prompt, and never had a cue."""
+        """The original labelled every prompt, and never had a generation prompt."""
         marks = "|".join(re.escape(self.renderer.mark(name)) for name in self.modalities)
         prompt = Prompt([], [], [])
         spans = (rows for item in items_of(turns) for rows in item.feature_rows())

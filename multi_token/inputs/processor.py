@@ -20,7 +20,7 @@ from multi_token.inputs.conversation import Conversation, Item, Turn, items_of, 
 from multi_token.inputs.feature_cache import KnownLengths
 from multi_token.inputs.prompt import Media, Prompt, with_features
 from multi_token.inputs.rendering import LaidOut, switch_thinking_on
-from multi_token.inputs.template import Prompter
+from multi_token.inputs.template import PromptBuilder
 from multi_token.media import limits
 from multi_token.media.source import Access, content_hash, describe
 from multi_token.modalities.base import Modality, own_code_digest
@@ -46,8 +46,10 @@ class Processor:
     The first two need no weights, except where only its encoder can tell an item's length or transcript.
     """
 
-    def __init__(self, prompter: Prompter, modalities: Mapping[str, Modality], context: int, vocabulary: int) -> None:
-        self.prompter, self.context, self.vocabulary = prompter, context, vocabulary
+    def __init__(
+        self, prompt_builder: PromptBuilder, modalities: Mapping[str, Modality], context: int, vocabulary: int
+    ) -> None:
+        self.prompt_builder, self.context, self.vocabulary = prompt_builder, context, vocabulary
         self.encoders = {name: Encoder(modality) for name, modality in modalities.items()}
         self.fingerprints = {name: modality.fingerprint() + own_code_digest() for name, modality in modalities.items()}
         self.uncached = frozenset(name for name, modality in modalities.items() if not modality.worth_caching)
@@ -75,21 +77,23 @@ class Processor:
         encoder.modality = modality = encoder.modality.with_settings(changes)
         changed.encoders = {**self.encoders, name: encoder}
         changed.fingerprints = {**self.fingerprints, name: modality.fingerprint() + own_code_digest()}
-        changed.prompter = copy.copy(self.prompter)
-        changed.prompter.modalities = {**self.prompter.modalities, name: modality.settings}
+        changed.prompt_builder = copy.copy(self.prompt_builder)
+        changed.prompt_builder.modalities = {**self.prompt_builder.modalities, name: modality.settings}
         return changed
 
     def with_thinking(self) -> Self:
         """A copy whose chat template cues the model to reason."""
-        thinking, prompter = copy.copy(self), self.prompter
-        tokenizer = switch_thinking_on(copy.deepcopy(prompter.tokenizer))
-        thinking.prompter = Prompter(tokenizer, prompter.modalities, prompter.stop_ids)
+        thinking, prompt_builder = copy.copy(self), self.prompt_builder
+        tokenizer = switch_thinking_on(copy.deepcopy(prompt_builder.tokenizer))
+        thinking.prompt_builder = PromptBuilder(tokenizer, prompt_builder.modalities, prompt_builder.stop_ids)
         return thinking
 
     def salted(self, salt: str, names: Collection[str]) -> Self:
         """A copy in which these modalities' items have keys of their own in every cache."""
         salted = copy.copy(self)
-        salted.fingerprints = {name: own + salt * (name in names) for name, own in self.fingerprints.items()}
+        salted.fingerprints = {
+            name: fingerprint + salt * (name in names) for name, fingerprint in self.fingerprints.items()
+        }
         return salted
 
     def for_new_run(self) -> Self:
@@ -104,9 +108,16 @@ class Processor:
     def for_disk_cache(self, *, changing: Collection[str] = ()) -> Self:
         """A copy whose keys cover its encoders' precision and learning. Those `changing` are not cached."""
         keyed = self.for_new_run()
-        learned = {name: one.present_checksum() if one.tuning else "" for name, one in self.encoders.items()}
-        halved = {name: "" if one.dtype == torch.float32 else str(one.dtype) for name, one in self.encoders.items()}
-        keyed.fingerprints = {name: own + learned[name] + halved[name] for name, own in keyed.fingerprints.items()}
+        learned = {
+            name: encoder.present_checksum() if encoder.tuning else "" for name, encoder in self.encoders.items()
+        }
+        halved = {
+            name: "" if encoder.dtype == torch.float32 else str(encoder.dtype)
+            for name, encoder in self.encoders.items()
+        }
+        keyed.fingerprints = {
+            name: fingerprint + learned[name] + halved[name] for name, fingerprint in keyed.fingerprints.items()
+        }
         keyed.uncached = self.uncached | set(changing)
         return keyed
 
@@ -158,16 +169,19 @@ class Processor:
         def read_part(part: str | Item) -> Sequence[str | Media]:
             return [part] if isinstance(part, str) else found[part]
 
-        return [turn.with_parts([one for part in turn.parts for one in read_part(part)]) for turn in turns]
+        return [turn.with_parts([piece for part in turn.parts for piece in read_part(part)]) for turn in turns]
 
     def build(self, turns: list[Turn[Media]], store: FeatureStore | None = None) -> Prompt:
-        """With the cue to answer, or, if it ends in an answer, as the last of its `lessons`."""
+        """With the generation prompt, or, if it ends in an answer, as the last of its `training_prompts`."""
         if turns[-1].is_learned:
-            return self.lessons(turns, store)[-1]
-        return self._checked(self.prompter.question(self._laid_out(turns, store)))
+            return self.training_prompts(turns, store)[-1]
+        return self._checked(self.prompt_builder.question(self._laid_out(turns, store)))
 
-    def lessons(self, turns: list[Turn[Media]], store: FeatureStore | None = None) -> list[Prompt]:
-        return [self._checked(prompt) for prompt in self.prompter.lessons(self._laid_out(turns, store), self.context)]
+    def training_prompts(self, turns: list[Turn[Media]], store: FeatureStore | None = None) -> list[Prompt]:
+        return [
+            self._checked(prompt)
+            for prompt in self.prompt_builder.training_prompts(self._laid_out(turns, store), self.context)
+        ]
 
     @torch.no_grad()
     def encode(
@@ -192,42 +206,49 @@ class Processor:
         content = first.read(item.given, replace(access, root=item.root) if item.root else access)
         for name in (item.modality, *first.companions(content)):
             modality = self.modalities[name]
-            own = change(modality, content) if change else content
-            digest = content_hash(own)
+            changed = change(modality, content) if change else content
+            digest = content_hash(changed)
             media = Media(
                 modality=name,
                 digest=digest,
                 key=hashlib.sha256((self.fingerprints[name] + digest).encode()).hexdigest(),
-                cacheable=name not in self.uncached and own is content,
+                cacheable=name not in self.uncached and changed is content,
                 place=item.field + describe(item.given),
-                rows=None,
+                num_features=None,
                 inputs=None,
                 features=None,
                 note=None,
             )
             is_remembered = lengths is not None and modality.worth_caching and not modality.transcribes
             if lengths and is_remembered and (known := lengths.get(media["key"])):
-                yield {**media, "rows": known[0], "note": known[1]}
+                yield {**media, "num_features": known[0], "note": known[1]}
                 continue
             if store and media["cacheable"] and (stored := store.get(media["key"])):
                 media = finished(media, stored)
             else:
                 with decoding:
-                    if modality.exceeds(own, self.context):
+                    if modality.exceeds(changed, self.context):
                         raise InputError(f"it takes more tokens than the context holds, which is {self.context}")
-                    inputs = modality.decode(own)
-                media = {**media, "inputs": inputs, "rows": modality.count_rows(inputs), "note": modality.note(inputs)}
-            if lengths and is_remembered and media["rows"]:
-                lengths.seen[media["key"]] = media["rows"], media["note"]
+                    inputs = modality.decode(changed)
+                media = {
+                    **media,
+                    "inputs": inputs,
+                    "num_features": modality.count_rows(inputs),
+                    "note": modality.note(inputs),
+                }
+            if lengths and is_remembered and media["num_features"]:
+                lengths.seen[media["key"]] = media["num_features"], media["note"]
             yield media
 
     def _laid_out(self, turns: list[Turn[Media]], store: FeatureStore | None) -> list[Turn[LaidOut]]:
         items = self._with_lengths(items_of(turns), store)
-        layouts = (self.modalities[item["modality"]].lay_out(item["rows"] or 0, item["note"]) for item in items)
+        layouts = (self.modalities[item["modality"]].lay_out(item["num_features"] or 0, item["note"]) for item in items)
         return with_items(turns, map(LaidOut, items, layouts))
 
     def _with_lengths(self, items: list[Media], store: FeatureStore | None) -> list[Media]:
-        unknown = [item for item in items if item["rows"] is None or self.modalities[item["modality"]].transcribes]
+        unknown = [
+            item for item in items if item["num_features"] is None or self.modalities[item["modality"]].transcribes
+        ]
         for name, encoder in self.encoders.items():
             with torch.no_grad():  # A learning encoder's counter has older weights, whose features must not be kept.
                 unknown = encode_media({name: encoder.counter}, unknown, None if encoder.learns else store)
@@ -236,12 +257,12 @@ class Processor:
         for item in items:
             done = by_key.get(item["key"], item)
             may_learn = self.encoders[item["modality"]].tuning and item["features"] is None  # Then it keeps its inputs.
-            known.append({**item, "rows": done["rows"]} if may_learn else done)
+            known.append({**item, "num_features": done["num_features"]} if may_learn else done)
         return known
 
     def _checked(self, prompt: Prompt) -> Prompt:
         if (largest := max(prompt.ids, default=0)) >= self.vocabulary:
-            token = self.prompter.tokenizer.convert_ids_to_tokens(largest)
+            token = self.prompt_builder.tokenizer.convert_ids_to_tokens(largest)
             raise InputError(
                 f"The token {token} has id {largest}, but the model has only {self.vocabulary} embeddings. "
                 "Resize the base model's embeddings to fit its tokenizer."
@@ -251,8 +272,12 @@ class Processor:
 
 def _token_count(modality: Modality, media: Media) -> int:
     """Of its features, as far as that is known before it is encoded."""
-    segments = modality.lay_out(media["rows"], media["note"]) if media["rows"] else []
-    return sum(modality.settings.token_count(one.stop - one.start) for one in segments if isinstance(one, FeatureRows))
+    segments = modality.lay_out(media["num_features"], media["note"]) if media["num_features"] else []
+    return sum(
+        modality.settings.token_count(segment.stop - segment.start)
+        for segment in segments
+        if isinstance(segment, FeatureRows)
+    )
 
 
 def encode_media(
@@ -313,7 +338,7 @@ def _encode_batch(encoder: Encoder, batch: list[Media]) -> list[Encoded]:
 
 
 def _check(item: Media, features: Tensor, feature_size: int) -> None:
-    expected = (item["rows"] or max(len(features), 1), feature_size)
+    expected = (item["num_features"] or max(len(features), 1), feature_size)
     if features.shape != expected:
         raise MultiTokenError(
             f"The modality {item['modality']} gave features of shape {tuple(features.shape)}, "

@@ -17,7 +17,7 @@ class Media(TypedDict):
     key: str  # Of its content and of all that encodes it.
     cacheable: bool
     place: str  # For messages.
-    rows: int | None  # Of its features. None where only encoding will tell.
+    num_features: int | None  # None where only encoding will tell.
     inputs: object
     features: Tensor | None
     note: str | None  # What its layout needs besides its length, such as a transcript.
@@ -35,7 +35,7 @@ class Span(TypedDict):
 
 
 def with_features(media: Media, features: Tensor) -> Media:
-    return {**media, "rows": len(features), "inputs": None, "features": features}
+    return {**media, "num_features": len(features), "inputs": None, "features": features}
 
 
 def moved(span: Span, start: int) -> Span:
@@ -56,7 +56,7 @@ class Prompt:
             media = span["media"]
             start = span["start"]
             length = span["length"]
-            is_whole = span["last_row"] - span["first_row"] == media["rows"]
+            is_whole = span["last_row"] - span["first_row"] == media["num_features"]
             part = "" if is_whole else f" {span['first_row']}:{span['last_row']}"
             keys[start : start + length] = [f"{media['modality']} {media['key']}{part}"] * length
         return keys
@@ -65,6 +65,6 @@ class Prompt:
         """`features` has those of the items that are encoded, by their keys."""
         spans = [span.copy() for span in self.spans]
         for span in spans:
-            if (own := features.get(span["media"]["key"])) is not None:
-                span["media"] = with_features(span["media"], own)
+            if (encoded := features.get(span["media"]["key"])) is not None:
+                span["media"] = with_features(span["media"], encoded)
         return replace(self, spans=spans)

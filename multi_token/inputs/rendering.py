@@ -57,12 +57,12 @@ class Renderer:
         added = {token.content: index for index, token in tokenizer.added_tokens_decoder.items()}
         asked, answered = self._try_template()
         head, _, tail = answered.partition(self.probe)
-        cue, opening = (text.rpartition(_QUESTION)[2] for text in (asked, head))
-        # What stands between the cue and the answer, such as a space.
-        self.lead = opening[len(cue) :] if opening.startswith(cue) else ""
+        generation_prompt, opening = (text.rpartition(_QUESTION)[2] for text in (asked, head))
+        # What stands between the generation prompt and the answer, such as a space.
+        self.lead = opening[len(generation_prompt) :] if opening.startswith(generation_prompt) else ""
         self.forbids_thinking = asked.rstrip().endswith(END_THINK) and "enable_thinking" in str(tokenizer.chat_template)
-        self.cues_reasoning = asked.rstrip().endswith(THINK)
-        self.reasons = self.cues_reasoning or (
+        self.opens_reasoning = asked.rstrip().endswith(THINK)
+        self.reasons = self.opens_reasoning or (
             "enable_thinking" in str(tokenizer.chat_template) and not self.forbids_thinking
         )
         closers = [token for token in added if token.strip() and tail.lstrip().startswith(token)]
@@ -82,10 +82,12 @@ class Renderer:
             "|".join(f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in {*self.control_tokens, *emitted})
         )
 
-    def render(self, turns: Turns, *, cue: bool) -> str:
-        """With a mark for each span. With `cue` it ends where the assistant starts to write."""
+    def render(self, turns: Turns, *, add_generation_prompt: bool) -> str:
+        """With a mark for each span. With the generation prompt it ends where the assistant starts to write."""
         tools = [self._escape_json(tool) for tool in turns[0].tools] if self._lists_tools else []
-        text = self._apply([self._message(turn) for turn in self._without_missing_forms(turns)], cue, tools)
+        text = self._apply(
+            [self._message(turn) for turn in self._without_missing_forms(turns)], add_generation_prompt, tools
+        )
         for name, settings in self.modalities.items():
             if settings.template_part:  # The template has written a placeholder for each item.
                 first, *rest = text.split(settings.template_token or settings.placeholder)
@@ -110,10 +112,10 @@ class Renderer:
             marked[0] = replace(marked[0], tools=({"type": "function", "function": tool},))
         if not at_risk and not turns[0].tools:
             return
-        text = self.render(marked, cue=True)
+        text = self.render(marked, add_generation_prompt=True)
         questions = [index for index, turn in enumerate(turns) if turn.role == "user"]
         if questions and turns[-1].role == "tool":  # Mistral's shows the system message only beside a last question.
-            text += self.render(marked[: questions[-1] + 1], cue=True)
+            text += self.render(marked[: questions[-1] + 1], add_generation_prompt=True)
         if turns[0].tools and f"{self.probe}tools;" not in text:
             raise InputError("The chat template drops the tools. Give another with --chat_template.")
         for index in at_risk:
@@ -143,7 +145,7 @@ class Renderer:
         return self.escape(value) if isinstance(value, str) else value
 
     def _try_template(self) -> tuple[str, str]:
-        """A question with the cue to answer, and the same question answered with the probe."""
+        """A question with the generation prompt, and the same question answered with the probe."""
         question: list[Message] = [{"role": "user", "content": self._content([_QUESTION])}]
         try:
             asked = self._apply(question, True)
@@ -220,10 +222,14 @@ class Renderer:
                 parts.append({"type": "text", "text": piece} if isinstance(piece, str) else piece)
         return [{**part} for part in parts] if self.content_as_parts else parts[0]["text"]
 
-    def _apply(self, messages: list[Message], cue: bool, tools: Sequence[JsonValue] = ()) -> str:
+    def _apply(self, messages: list[Message], add_generation_prompt: bool, tools: Sequence[JsonValue] = ()) -> str:
         try:
             return self.tokenizer.apply_chat_template(
-                messages, tools=list(tools) or None, tokenize=False, add_generation_prompt=cue, enable_thinking=False
+                messages,
+                tools=list(tools) or None,
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                enable_thinking=False,
             )
         except (TemplateError, TypeError, ValueError) as error:
             raise InputError(f"The chat template refuses these messages: {summary(error)}.") from error
@@ -239,7 +245,7 @@ class Answer:
 def last_answer(renderer: Renderer, turns: Turns) -> Answer:
     if len(turns) == 1:
         raise InputError("It starts with an answer, and so has no prompt for it.")
-    prompt = renderer.render(turns[:-1], cue=True)
+    prompt = renderer.render(turns[:-1], add_generation_prompt=True)
     text = _continuation(renderer, turns, prompt)
     if stop := renderer.stop_pattern.search(text):
         return Answer(prompt, text[: stop.start()], text[stop.start() :])
@@ -249,14 +255,16 @@ def last_answer(renderer: Renderer, turns: Turns) -> Answer:
 def _continuation(renderer: Renderer, turns: Turns, prompt: str) -> str:
     *history, turn = turns
     reasoning, plain = _apart(turn)
-    rendered = renderer.render(turns, cue=False)
+    rendered = renderer.render(turns, add_generation_prompt=False)
     if rendered.startswith(prompt) and renderer.escape(reasoning) in rendered[len(prompt) :]:
         return _checked(renderer, plain, rendered[len(prompt) :])
     if reasoning:
         opening = "" if prompt.rstrip().endswith(THINK) else f"{THINK}\n"
         rest = _continuation(renderer, [*history, plain], prompt).lstrip()
         return f"{opening}{renderer.escape(reasoning)}\n{END_THINK}\n\n{rest}"
-    head = renderer.render([*history, Turn("assistant", [renderer.probe])], cue=False).partition(renderer.probe)[0]
+    head = renderer.render([*history, Turn("assistant", [renderer.probe])], add_generation_prompt=False).partition(
+        renderer.probe
+    )[0]
     head = head.removesuffix(renderer.lead)
     if not rendered.startswith(head):
         raise InputError("The chat template rewrites an answer, so its labels are unknown. See --chat_template.")

@@ -32,7 +32,7 @@ class _Draft:
     answers: list[int] = field(default_factory=list)  # Indices of turns.
 
 
-class Prompter:
+class PromptBuilder:
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, modalities: Mapping[str, ModalitySettings], stop_ids: Collection[int]
     ) -> None:
@@ -48,13 +48,15 @@ class Prompter:
         self.filler_id = max(set(range(tokenizer.vocab_size)) - set(tokenizer.added_tokens_decoder) - self.control_ids)
 
     def question(self, turns: Turns) -> Prompt:
-        """The conversation with the cue to answer, as the server builds it."""
+        """The conversation with the generation prompt, as the server builds it."""
         self.renderer.check_nothing_is_dropped(turns)
-        return self._finish(self._tokenise(turns, self.renderer.render(turns, cue=True)))
+        return self._finish(self._tokenise(turns, self.renderer.render(turns, add_generation_prompt=True)))
 
-    def lessons(self, turns: Turns, limit: int) -> list[Prompt]:
+    def training_prompts(self, turns: Turns, limit: int) -> list[Prompt]:
         """Labelled prompts in which each answer follows its `question`. One, unless the template rewrites history."""
-        drafts = [self._tokenise(turns, self.renderer.render(turns, cue=turns[-1].role != "assistant"))]
+        drafts = [
+            self._tokenise(turns, self.renderer.render(turns, add_generation_prompt=turns[-1].role != "assistant"))
+        ]
         if len(drafts[0].ids) > limit:  # It will be refused, and finding its answers would take long.
             return [self._finish(drafts[0])]
         for index in reversed([index for index, turn in enumerate(turns) if turn.is_learned]):
@@ -106,8 +108,8 @@ class Prompter:
     def _finish(self, draft: _Draft) -> Prompt:
         waiting: dict[int, deque[tuple[Media, FeatureRows]]] = {}
         for mark, name in self._modality_of.items():
-            own = [item for item in items_of(draft.turns) if item.media["modality"] == name]
-            waiting[mark] = deque(rows for item in own for rows in item.feature_rows())
+            modality_items = [item for item in items_of(draft.turns) if item.media["modality"] == name]
+            waiting[mark] = deque(rows for item in modality_items for rows in item.feature_rows())
             if draft.ids.count(mark) != len(waiting[mark]):
                 raise InputError(DROPPED_MEDIA)
         prompt = Prompt([], [], [], tuple(draft.answers))

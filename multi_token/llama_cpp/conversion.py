@@ -145,7 +145,9 @@ def _weights(lm: PreTrainedModel) -> Iterator[tuple[str, Part]]:
     while waiting:
         prefix, module = waiting.pop(0)
         if not kernels.is_linear(module):
-            yield from ((prefix + name, Part(own.detach())) for name, own in module.named_parameters(recurse=False))
+            yield from (
+                (prefix + name, Part(weight.detach())) for name, weight in module.named_parameters(recurse=False)
+            )
             waiting[:0] = [(f"{prefix}{name}.", child) for name, child in module.named_children()]
         elif (part := kernels.part_of(module)).updates or module.weight is not lm.get_input_embeddings().weight:
             yield f"{prefix}weight", part

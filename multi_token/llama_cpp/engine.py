@@ -8,7 +8,7 @@ import torch
 from multi_token.errors import MultiTokenError
 from multi_token.inference.block_manager import common_length
 from multi_token.inference.completion import Completion
-from multi_token.inference.engine import Engine, advance
+from multi_token.inference.engine import Engine, sample_and_verify
 from multi_token.inputs.prompt import Span
 from multi_token.llama_cpp.library import BATCH_TOKENS, Context, Input
 from multi_token.loading import hardware
@@ -38,27 +38,27 @@ class LlamaCppEngine(Engine):
 
     name = "llama.cpp"
 
-    def __init__(self, view: MultimodalLM, settings: EngineSettings) -> None:
-        super().__init__(view)
-        config, self.settings = view.config, settings
+    def __init__(self, model: MultimodalLM, settings: EngineSettings) -> None:
+        super().__init__(model)
+        config, self.settings = model.config, settings
         head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         token_bytes = 4 * config.num_hidden_layers * config.num_key_value_heads * head_size
-        usual = min(max(view.lm.context, _FEWEST_TOKENS) * token_bytes, hardware.free_memory(view.device) / 2)
+        usual = min(max(model.lm.context, _FEWEST_TOKENS) * token_bytes, hardware.free_memory(model.device) / 2)
         self.capacity = int((settings.kv_cache_mb * 1e6 if settings.kv_cache_mb else usual) // token_bytes)
         if self.capacity < 2:
             raise MultiTokenError(f"Keys and values need {token_bytes / 1e6:.2g} MB a token. Raise --kv_cache_mb.")
-        self.context = min(self.capacity, view.lm.context)
+        self.context = min(self.capacity, model.lm.context)
         self.max_idle = settings.prefix_cache_mb * 1e6 // token_bytes
         self.max_running = min(settings.max_batch_size, _MOST_RUNNING)
         self.idle = [_Slot(index) for index in range(2 * self.max_running)]  # Longest unused first.
         self.running: dict[Completion, _Slot] = {}
-        self.llama = Context(view.lm.weights, tokens=self.capacity, sequences=len(self.idle))
+        self.llama = Context(model.lm.weights, tokens=self.capacity, sequences=len(self.idle))
 
     def has_work(self) -> bool:
         return bool(self.waiting or self.running)
 
     def step(self) -> None:
-        for completion in [one for one in (*self.running, *self.waiting.copy()) if one.cancelled]:
+        for completion in [completion for completion in (*self.running, *self.waiting.copy()) if completion.cancelled]:
             completion.abort()
             if completion not in self.running:
                 self.waiting.remove(completion)
@@ -104,7 +104,7 @@ class LlamaCppEngine(Engine):
         source = max(proven, key=lambda slot: common_length(slot.cached, keys[:-1]))
         shared = common_length(source.cached, keys[:-1]) if self.max_idle else 0
         is_continued = source in self.idle and shared >= len(source.cached) - 1
-        slot = source if is_continued else min(self.idle, key=lambda one: bool(one.cached))
+        slot = source if is_continued else min(self.idle, key=lambda slot: bool(slot.cached))
         self.llama.share(source.index, slot.index, shared)
         self.idle.remove(slot)
         slot.cached = keys[:shared]
@@ -123,7 +123,7 @@ class LlamaCppEngine(Engine):
 
     def _prefill(self, completions: list[Completion], budget: int) -> None:
         """Equal shares, shortest first: a short prompt does not wait for a long one."""
-        completions.sort(key=lambda one: len(one.prompt.ids) - len(self.running[one].cached))
+        completions.sort(key=lambda completion: len(completion.prompt.ids) - len(self.running[completion].cached))
         inputs = []
         budget = min(max(budget, len(completions)), BATCH_TOKENS)
         for index, completion in enumerate(completions):
@@ -141,15 +141,20 @@ class LlamaCppEngine(Engine):
         try:
             logits = self.llama.feed(inputs)
             if len(logits):
-                advance(
-                    {completion: [] for completion, one in zip(completions, inputs, strict=True) if one.scored}, logits
+                sample_and_verify(
+                    {
+                        completion: []
+                        for completion, sequence in zip(completions, inputs, strict=True)
+                        if sequence.scored
+                    },
+                    logits,
                 )
         except Exception as error:
             for completion in completions:
                 completion.abort(error)
 
     def _retire(self) -> None:
-        for completion in [one for one in self.running if one.finish_reason]:
+        for completion in [completion for completion in self.running if completion.finish_reason]:
             self.idle.append(slot := self.running.pop(completion))
             slot.prompt_keys, slot.spans = [], []
             if completion.error or not completion.tokens:

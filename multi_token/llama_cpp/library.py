@@ -81,11 +81,11 @@ class Context:
         """The wanted logits, in order. The inputs hold at most BATCH_TOKENS positions."""
         library, batch, wanted = self._library, self._batch, []
         library.llama_batch_ext_clear(batch)
-        for one in inputs:
-            places = [self._add(one.sequence, entry) for entry in one.content]
-            for position, place in enumerate(places, one.start):
+        for sequence in inputs:
+            places = [self._add(sequence.sequence, entry) for entry in sequence.content]
+            for position, place in enumerate(places, sequence.start):
                 library.llama_batch_ext_set_pos(batch, place, ctypes.byref(library.llama_pos(position)))
-            wanted += [places[index] for index in one.scored]
+            wanted += [places[index] for index in sequence.scored]
         for place in wanted:
             library.llama_batch_ext_set_output_logits(batch, place, True)
         if status := library.llama_process(self._handle, library.LLAMA_PROCESS_TYPE_DECODE, batch):

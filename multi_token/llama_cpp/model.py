@@ -36,7 +36,7 @@ _LIMIT, _DEFAULT_GB = "MULTI_TOKEN_GGUF_CACHE_GB", 20
 class _MappedEmbedding(nn.Module):
     def __init__(self, file: Path) -> None:
         super().__init__()
-        self.table = next(one for one in gguf.GGUFReader(file).tensors if one.name == "token_embd.weight")
+        self.table = next(tensor for tensor in gguf.GGUFReader(file).tensors if tensor.name == "token_embd.weight")
         self.num_embeddings = len(self.table.data)
         self.kind = nn.Parameter(torch.zeros(1), requires_grad=False)  # A model's dtype is its first parameter's.
 

@@ -8,7 +8,7 @@ import gguf
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase
 
-from multi_token.inputs.template import Prompter
+from multi_token.inputs.template import PromptBuilder
 
 # Each way is told from the others by the pieces into which it splits this text.
 _SAMPLE = "He'S got 12345 camelCase (ok)\n\n"
@@ -40,15 +40,15 @@ def obstacle(tokenizer: PreTrainedTokenizerBase) -> str | None:
     )
 
 
-def add_tokenizer(writer: gguf.GGUFWriter, *, prompter: Prompter, rows: int, chat_template: str) -> None:
+def add_tokenizer(writer: gguf.GGUFWriter, *, prompt_builder: PromptBuilder, rows: int, chat_template: str) -> None:
     """`rows` is the size of the embedding table, which may be larger than the tokenizer's."""
-    tokenizer = prompter.tokenizer
+    tokenizer = prompt_builder.tokenizer
     backend = tokenizer.backend_tokenizer
     tokens = [backend.id_to_token(index) or f"[PAD{index}]" for index in range(rows)]
     merges: list[list[str]] = json.loads(backend.to_str())["model"]["merges"]
     if _is_sentencepiece(backend):
         ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
-        after_control = backend.encode(f"{prompter.renderer.end_of_turn}a", add_special_tokens=False).tokens[1]
+        after_control = backend.encode(f"{prompt_builder.renderer.end_of_turn}a", add_special_tokens=False).tokens[1]
         writer.add_tokenizer_model("llama")
         writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
         writer.add_add_space_prefix(after_control.startswith(_SPACE))
@@ -57,25 +57,25 @@ def add_tokenizer(writer: gguf.GGUFWriter, *, prompter: Prompter, rows: int, cha
         writer.add_tokenizer_pre(_split_name(backend))
         writer.add_token_merges([" ".join(pair) for pair in merges])
     writer.add_token_list(tokens)
-    writer.add_token_types(list(_types(tokens, prompter)))
-    writer.add_eos_token_id(prompter.end_of_turn_id)
+    writer.add_token_types(list(_types(tokens, prompt_builder)))
+    writer.add_eos_token_id(prompt_builder.end_of_turn_id)
     for add, token in zip(
         (writer.add_eot_token_id, writer.add_eom_token_id),
-        sorted(prompter.stop_ids - {prompter.end_of_turn_id}),
+        sorted(prompt_builder.stop_ids - {prompt_builder.end_of_turn_id}),
         strict=False,
     ):
         add(token)
-    writer.add_bos_token_id(prompter.end_of_turn_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id)
+    writer.add_bos_token_id(prompt_builder.end_of_turn_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id)
     writer.add_add_bos_token(False)  # The template writes it where it belongs.
     writer.add_chat_template(chat_template)
 
 
-def _types(tokens: list[str], prompter: Prompter) -> Iterator[gguf.TokenType]:
-    backend, added = prompter.tokenizer.backend_tokenizer, prompter.tokenizer.added_tokens_decoder
+def _types(tokens: list[str], prompt_builder: PromptBuilder) -> Iterator[gguf.TokenType]:
+    backend, added = prompt_builder.tokenizer.backend_tokenizer, prompt_builder.tokenizer.added_tokens_decoder
     has_bytes = _is_sentencepiece(backend)
     for index, token in enumerate(tokens):
         if index in added:
-            yield gguf.TokenType.CONTROL if index in prompter.control_ids else gguf.TokenType.USER_DEFINED
+            yield gguf.TokenType.CONTROL if index in prompt_builder.control_ids else gguf.TokenType.USER_DEFINED
         elif backend.id_to_token(index) is None:
             yield gguf.TokenType.UNUSED
         else:

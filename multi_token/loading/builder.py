@@ -11,10 +11,10 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTr
 
 from multi_token.digests import checksum
 from multi_token.errors import MultiTokenError, summary
-from multi_token.inputs.original_template import OriginalPrompter
+from multi_token.inputs.original_template import OriginalPromptBuilder
 from multi_token.inputs.processor import Processor
 from multi_token.inputs.rendering import switch_thinking_on
-from multi_token.inputs.template import Prompter
+from multi_token.inputs.template import PromptBuilder
 from multi_token.loading import language_model, native
 from multi_token.loading.description import Adapter, ModelDescription, is_adapter_weight
 from multi_token.loading.hardware import Precision
@@ -51,10 +51,14 @@ def resolve(
     modalities = build_modalities(
         description.modalities, encoder_device, new=description.untrained, max_tiles=description.max_tiles
     )
-    prompter = _prompter(description, tokenizer, {name: modality.settings for name, modality in modalities.items()})
+    prompt_builder = _prompt_builder(
+        description, tokenizer, {name: modality.settings for name, modality in modalities.items()}
+    )
     text_config = config.get_text_config()
     context = getattr(text_config, "max_position_embeddings", None) or min(tokenizer.model_max_length, 32_768)
-    processor = Processor(prompter, modalities, context, text_config.vocab_size).with_questions(description.questions)
+    processor = Processor(prompt_builder, modalities, context, text_config.vocab_size).with_questions(
+        description.questions
+    )
     for name, encoder in processor.encoders.items():
         encoder.half_dtype = half
         _check_encoder(encoder, description)
@@ -114,18 +118,20 @@ def _load_tokenizer(description: ModelDescription) -> PreTrainedTokenizerBase:
     return switch_thinking_on(tokenizer) if description.enable_thinking else tokenizer
 
 
-def _prompter(
+def _prompt_builder(
     description: ModelDescription, tokenizer: PreTrainedTokenizerBase, modalities: Mapping[str, ModalitySettings]
-) -> Prompter:
+) -> PromptBuilder:
     source, revision = description.weights_source
     generation_file = pretrained.find_file(source, "generation_config.json", revision)
     stops = read_json_object(generation_file).get("eos_token_id") if generation_file else None
     stop_ids = [stop for stop in (stops if isinstance(stops, list) else [stops]) if isinstance(stop, int)]
     if description.prompt_style == "template":
-        return Prompter(tokenizer, modalities, stop_ids)
+        return PromptBuilder(tokenizer, modalities, stop_ids)
     if pretrained.find_file(source, "tokenizer.json", revision):
-        return OriginalPrompter(tokenizer, modalities, stop_ids, None)
-    return OriginalPrompter(tokenizer, modalities, stop_ids, pretrained.find_file(source, "tokenizer.model", revision))
+        return OriginalPromptBuilder(tokenizer, modalities, stop_ids, None)
+    return OriginalPromptBuilder(
+        tokenizer, modalities, stop_ids, pretrained.find_file(source, "tokenizer.model", revision)
+    )
 
 
 class DescribedModel(MultimodalLM):
@@ -150,12 +156,14 @@ class DescribedModel(MultimodalLM):
         description = resolved.description
         stock = language_model.load_base(description, resolved.config, precision, device)
         imported = [
-            one for one in resolved.processor.modalities.values() if isinstance(one, Spliced) and description.is_import
+            modality
+            for modality in resolved.processor.modalities.values()
+            if isinstance(modality, Spliced) and description.is_import
         ]
-        template = resolved.processor.prompter.tokenizer.chat_template
+        template = resolved.processor.prompt_builder.tokenizer.chat_template
         expected = [native.ask_stock_model(stock, modality, template) for modality in imported]
         lm, base_weights = language_model.take_lm(stock, description)
-        del stock  # So that the layers which are narrowed below are freed.
+        del stock  # So that the layers which are quantized below are freed.
         if not description.weights_folder:
             description = replace(description, base=language_model.checked_base(lm, description))
         projectors = _build_projectors(lm, resolved, base_weights)
@@ -207,7 +215,7 @@ class DescribedModel(MultimodalLM):
         self.remember(description)
 
     def convert_lm(self, precision: Precision, device: torch.device) -> None:
-        """Brings the LM to a precision for training, by reading it again if it was merged, narrowed or repacked."""
+        """Brings the LM to a precision for training, by reading it again if it was merged, quantized or repacked."""
         description, present = self.describe(), self.precision
         is_merged = self._description.adapter is not None and not description.lm_changed
         same_storage = (present.bits, present.storage) == (precision.bits, precision.storage)
@@ -255,9 +263,11 @@ def _build_projectors(
 
 
 def load_projector(projector: Projector, name: str, weights: Mapping[str, Tensor]) -> None:
-    own = {key.removeprefix(f"{name}."): value for key, value in weights.items() if key.startswith(f"{name}.")}
+    projector_weights = {
+        key.removeprefix(f"{name}."): value for key, value in weights.items() if key.startswith(f"{name}.")
+    }
     try:
-        projector.load_state_dict(own, strict=True)
+        projector.load_state_dict(projector_weights, strict=True)
     except RuntimeError as error:
         raise MultiTokenError(
             f"The projector of {name} is incomplete, or was trained for another encoder or base model: {summary(error)}"

@@ -130,7 +130,7 @@ class ModelDescription:
     tokenizer_folder: Path | None = None
     adapter: Adapter | None = None
     weights_folder: Path | None = None  # Holds the LM in place of the base, after full fine-tuning.
-    is_import: bool = False  # Of a finished model, which is compared with the stock one when it is built.
+    is_import: bool = False  # Of a native model, which is compared with the stock one when it is built.
     lm_changed: bool = False  # The LM's weights have changed in memory, and are in no file.
     replaced_base: str | None = None  # The base that was trained on, where the user has named the one to use.
     named_encoders: frozenset[str] = frozenset()  # Modalities whose encoder the user has named.

@@ -63,10 +63,12 @@ def onednn_is_faster() -> bool:
 
 
 @contextlib.contextmanager
-def frozen_products(lm: nn.Module) -> Iterator[None]:
+def frozen_linear_layers(lm: nn.Module) -> Iterator[None]:
     """A CPU with no bfloat16 arithmetic takes a hundred times as long over torch's own backward pass in it."""
     layers = [
-        one for one in lm.modules() if type(one) is nn.Linear and one.weight.is_cpu and not one.weight.requires_grad
+        layer
+        for layer in lm.modules()
+        if type(layer) is nn.Linear and layer.weight.is_cpu and not layer.weight.requires_grad
     ]
     copies = 2 * sum(layer.weight.nbytes for layer in layers)
     packs = onednn_is_faster() and 2 * copies < hardware.free_memory(torch.device("cpu"))

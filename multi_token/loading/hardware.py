@@ -144,25 +144,25 @@ def is_plain_experts(module: nn.Module) -> bool:
 
 
 def needed_bytes(empty: PreTrainedModel, precision: Precision, bits: int) -> float:
-    """For a model on the meta device. Below 16 bits only some of the weights are narrowed."""
+    """For a model on the meta device. Below 16 bits only some of the weights are quantized."""
     published = getattr(empty.config, "quantization_config", None) or {}
     if published:
         bits = min(bits, _published_bits(published if isinstance(published, dict) else published.to_dict()))
     on_kernels = precision.storage == "kernels"
-    head, narrowed = empty.get_output_embeddings(), 0
+    head, quantized = empty.get_output_embeddings(), 0
     for module in empty.modules():
         is_experts = is_plain_experts(module) if on_kernels else bool(published) and "Experts" in type(module).__name__
         if is_experts or (isinstance(module, nn.Linear) and module is not head):
-            narrowed += sum(weight.numel() for weight in module.parameters())
+            quantized += sum(weight.numel() for weight in module.parameters())
     table = empty.get_input_embeddings().weight.numel()
     if on_kernels:
         narrow_tables = 2 * table * max(bits, 16) / 8
-        others = 4 * max(0, empty.num_parameters() - narrowed - 2 * table) + narrow_tables
+        others = 4 * max(0, empty.num_parameters() - quantized - 2 * table) + narrow_tables
     else:
         bytes_each = bits // 8 if bits >= 16 else precision.dtype.itemsize
-        others = (empty.num_parameters() - narrowed) * bytes_each
+        others = (empty.num_parameters() - quantized) * bytes_each
     learning = _LEARNING_BYTES * empty.num_parameters() if precision.whole_lm else 0
-    return _MARGIN * (narrowed * bits / 8 + others + learning) / precision.shards
+    return _MARGIN * (quantized * bits / 8 + others + learning) / precision.shards
 
 
 def _published_bits(quantization: dict[str, object]) -> int:

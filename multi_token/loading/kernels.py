@@ -24,7 +24,7 @@ Function = Callable[[Tensor], Tensor]
 Linear: TypeAlias = nn.Linear | lora.Linear
 
 
-class _SharedProduct:
+class _FusedLinear:
     """Computes several layers' outputs when the first is called, and hands the others theirs."""
 
     def __init__(self, product: Function, sizes: list[int]) -> None:
@@ -42,7 +42,7 @@ class _SharedProduct:
 class Kernel(nn.Module):
     """Stands where a stock layer stood. It has no hooks, and so skips the cost of looking for them."""
 
-    def __init__(self, function: Function, bits: int = 32, shared: _SharedProduct | None = None) -> None:
+    def __init__(self, function: Function, bits: int = 32, shared: _FusedLinear | None = None) -> None:
         super().__init__()
         self.function, self.bits, self.shared = function, bits, shared
 
@@ -61,7 +61,7 @@ class PackedExperts(nn.Module):
         super().__init__()
         self.activation = stock.get_submodule("act_fn")
         self.products = [
-            [linear_kernels.make_product(Matrix(Part(weight)), None, bits) for weight in pair]
+            [linear_kernels.make_linear_kernel(Matrix(Part(weight)), None, bits) for weight in pair]
             for pair in zip(stock.get_parameter("gate_up_proj"), stock.get_parameter("down_proj"), strict=True)
         ]
 
@@ -75,7 +75,7 @@ class PackedExperts(nn.Module):
         return outputs
 
 
-class _NarrowEmbedding(nn.Module):
+class _PublishedEmbedding(nn.Module):
     """Keeps the table as it was published, mapped from its file, and widens the rows that are asked for."""
 
     def __init__(self, stock: nn.Embedding) -> None:
@@ -128,8 +128,8 @@ def _all_groups(parent: nn.Module) -> Iterator[tuple[nn.Module, tuple[str, ...]]
 def _swap_group(parent: nn.Module, names: tuple[str, ...], bits: int, release: bool) -> None:
     layers = [getattr(parent, name) for name in names]
     bias = None if layers[0].bias is None else torch.cat([layer.bias.detach().float() for layer in layers])
-    product = linear_kernels.make_product(Matrix(*map(part_of, layers)), bias, bits)
-    shared = _SharedProduct(product, [layer.out_features for layer in layers])
+    product = linear_kernels.make_linear_kernel(Matrix(*map(part_of, layers)), bias, bits)
+    shared = _FusedLinear(product, [layer.out_features for layer in layers])
     for index, (name, layer) in enumerate(zip(names, layers, strict=True)):
         kernel = (
             Kernel(functools.partial(shared.part, index), bits, shared) if len(names) > 1 else Kernel(product, bits)
@@ -203,7 +203,7 @@ def compact(lm: PreTrainedModel, bits: int) -> PreTrainedModel:
     with linear_kernels.fbgemm_engine():
         if is_linear(getattr(stock, "lm_head", stock)):  # Its rounding would go straight into the logits.
             _swap_group(stock, ("lm_head",), 8 if bits == 4 else max(bits, 16), release=_owns_its_weights(stock))
-        _narrow_embeddings(stock)
+        _keep_embeddings_as_published(stock)
         if stock is not lm:
             _swap_linears(stock, bits, release=_owns_its_weights(stock))
             lm.merge_and_unload()  # What is left is not plain LoRA on a linear layer.
@@ -213,10 +213,10 @@ def compact(lm: PreTrainedModel, bits: int) -> PreTrainedModel:
     return stock.float()
 
 
-def _narrow_embeddings(lm: PreTrainedModel) -> None:
+def _keep_embeddings_as_published(lm: PreTrainedModel) -> None:
     table = lm.get_input_embeddings()
     if type(table) is nn.Embedding and table.weight.dtype != torch.float32 and _owns_its_weights(lm):
-        lm.set_input_embeddings(_NarrowEmbedding(table))
+        lm.set_input_embeddings(_PublishedEmbedding(table))
 
 
 def _owns_its_weights(lm: nn.Module) -> bool:

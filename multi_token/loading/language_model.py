@@ -47,13 +47,13 @@ def read_config(description: ModelDescription) -> PreTrainedConfig:
 def load_base(
     description: ModelDescription, config: PreTrainedConfig, precision: Precision, device: torch.device
 ) -> PreTrainedModel:
-    """The frozen base as it was published: a language model, or a finished model that holds one."""
+    """The frozen base as it was published: a language model, or a native model that holds one."""
     loader = AutoModelForMultimodalLM if _is_split(description, config) else AutoModelForCausalLM
     with torch.device("meta"):
         empty = loader.from_config(config.__class__.from_dict(config.to_dict()))
-    # Read as they were published, weights are only mapped from their files, until each is narrowed or sharded.
-    is_narrowed = precision.storage == "gguf" or (precision.storage == "kernels" and precision.bits < 32)
-    is_converted_later = is_narrowed or precision.shards > 1
+    # Read as they were published, weights are only mapped from their files, until each is quantized or sharded.
+    is_quantized_later = precision.storage == "gguf" or (precision.storage == "kernels" and precision.bits < 32)
+    is_converted_later = is_quantized_later or precision.shards > 1
     dtype = "auto" if is_converted_later else precision.dtype
     options = {"config": config, "dtype": dtype, **hardware.place_model(empty, precision, device)}
     if device.type == "cpu":
@@ -129,6 +129,6 @@ def checked_base(lm: PreTrainedModel, description: ModelDescription) -> Base:
 
 
 def _is_split(description: ModelDescription, config: PreTrainedConfig) -> bool:
-    """Some finished models also load as plain language models, and are used so unless their own sense is wanted."""
-    wants_its_sense = any(spec.builder.startswith("spliced:") for spec in description.modalities)
-    return native.is_finished_model(config) and (wants_its_sense or not native.is_causal(config))
+    """Some native models also load as plain language models, and are used so unless their own sense is wanted."""
+    wants_its_modality = any(spec.builder.startswith("spliced:") for spec in description.modalities)
+    return native.is_native_model(config) and (wants_its_modality or not native.is_causal(config))

@@ -49,12 +49,12 @@ class Matrix:
         found = _empty_rows(min(stop, self.height) - start, self.width)
         first = 0
         for part in self.parts:
-            own = slice(max(start - first, 0), max(stop - first, 0))
-            rows = found[max(first - start, 0) :][: len(part.weight[own])].copy_(part.weight[own])
+            wanted = slice(max(start - first, 0), max(stop - first, 0))
+            rows = found[max(first - start, 0) :][: len(part.weight[wanted])].copy_(part.weight[wanted])
             for up, down in part.updates:
-                rows.addmm_(up[own], down)
+                rows.addmm_(up[wanted], down)
             if part.lengths is not None:
-                rows.mul_(part.lengths[own, None] / rows.norm(dim=1, keepdim=True))
+                rows.mul_(part.lengths[wanted, None] / rows.norm(dim=1, keepdim=True))
             first += len(part.weight)
         return found
 
@@ -71,7 +71,7 @@ class Matrix:
         return [*range(count), *range(last, self.height)], weights
 
 
-class Product(ABC):
+class LinearKernel(ABC):
     rounding: float  # How far its weights may be from the real ones.
     noise = 2e-5  # How far its results may be from exact arithmetic on those weights.
 
@@ -100,7 +100,7 @@ class Product(ABC):
             raise ArithmeticError(f"the results of {type(self).__name__} differ from the plain product's")
 
 
-class Float32Product(Product):
+class Float32Linear(LinearKernel):
     """oneDNN, with the weights laid out once in the order that it reads them."""
 
     rounding = 0
@@ -113,7 +113,7 @@ class Float32Product(Product):
         return self.linear(inputs)
 
 
-class Float16Product(Product):
+class Float16Linear(LinearKernel):
     """FBGEMM: weights in 16 bits, arithmetic in 32."""
 
     rounding = 1e-3
@@ -128,7 +128,7 @@ class Float16Product(Product):
         return self.linear(inputs, self.packed)
 
 
-class Int8Product(Product):
+class Int8Linear(LinearKernel):
     """FBGEMM: weights and activations in 8 bits.
 
     Language models have a few huge activations, which would take the whole range. A rotation spreads them over their
@@ -157,7 +157,7 @@ class Int8Product(Product):
         return outputs if self.bias is None else outputs.add_(self.bias)
 
 
-class Int4Product(Product):
+class Int4Linear(LinearKernel):
     """torch's own: rotated weights in 4 bits, with a scale and a middle for each group, and activations in 16."""
 
     rounding, noise = 0.15, 4e-3
@@ -180,8 +180,8 @@ class Int4Product(Product):
             levels = groups.sub_(middle).div_(scale).round_().clamp_(-8, 7)
             self.packed[place] = compat.pack_int4(levels.flatten(1) + 8)
             self.scales[:, place] = torch.cat([scale, middle], -1).transpose(0, 1)
-            for own in (row - place.start for row in rows if place.start <= row < place.stop):
-                rounded[place.start + own] = (levels[own] * scale[own] + middle[own]).flatten()
+            for index in (row - place.start for row in rows if place.start <= row < place.stop):
+                rounded[place.start + index] = (levels[index] * scale[index] + middle[index]).flatten()
         return _rotate(torch.stack([rounded[row] for row in rows]))
 
     def __call__(self, inputs: Tensor) -> Tensor:
@@ -190,17 +190,19 @@ class Int4Product(Product):
         return outputs if self.bias is None else outputs.add_(self.bias)
 
 
-def make_product(matrix: Matrix, bias: Tensor | None, bits: int) -> Product:
+def make_linear_kernel(matrix: Matrix, bias: Tensor | None, bits: int) -> LinearKernel:
     """Call it inside `fbgemm_engine`."""
-    if bits == 4 and Int4Product.fits(matrix):
-        return Int4Product(matrix, bias)
+    if bits == 4 and Int4Linear.fits(matrix):
+        return Int4Linear(matrix, bias)
     if bits <= 8:
-        return Int8Product(matrix, bias)
+        return Int8Linear(matrix, bias)
     # Most models are published in 16 bits. Kept so, they give float32's results from half the memory traffic.
     slices = (weight for _, weight in matrix.slices())
-    if bits == 16 or (has_fbgemm() and all((one - one.half()).norm() <= _FLOAT32_NOISE * one.norm() for one in slices)):
-        return Float16Product(matrix, bias)
-    return Float32Product(matrix, bias)
+    if bits == 16 or (
+        has_fbgemm() and all((part - part.half()).norm() <= _FLOAT32_NOISE * part.norm() for part in slices)
+    ):
+        return Float16Linear(matrix, bias)
+    return Float32Linear(matrix, bias)
 
 
 def has_fbgemm() -> bool:

@@ -43,7 +43,7 @@ _POSITIONS = 4  # The last ones, which have seen all the others.
 _EXACT_ERROR, _ROUNDED_ERROR = 2e-3, 0.25  # Of the logits' spread.
 
 
-def is_finished_model(config: PreTrainedConfig) -> bool:
+def is_native_model(config: PreTrainedConfig) -> bool:
     return type(config) in MODEL_FOR_MULTIMODAL_LM_MAPPING
 
 
@@ -88,7 +88,7 @@ def split_model(model: PreTrainedModel, modality: str) -> tuple[PreTrainedModel,
     }
 
 
-def import_finished_model(name: str, revision: str | None, config: PreTrainedConfig) -> ModelDescription:
+def import_native_model(name: str, revision: str | None, config: PreTrainedConfig) -> ModelDescription:
     if reason := beyond_splicing(config):
         raise MultiTokenError(
             f"{name} is a {config.model_type} model, which cannot be imported: {reason}. "
@@ -96,12 +96,12 @@ def import_finished_model(name: str, revision: str | None, config: PreTrainedCon
         )
     tokenizer = pretrained.load_part(AutoTokenizer, name, revision, what="a tokenizer")
     if config.model_type in PROJECTOR_LAYERS:
-        own = _llava_settings(config) if config.model_type == "llava" else _smol_settings(name, revision, config)
-        own = {"builder": "image", "name": "image", "template_part": "image", **own}
+        settings = _llava_settings(config) if config.model_type == "llava" else _smol_settings(name, revision, config)
+        settings = {"builder": "image", "name": "image", "template_part": "image", **settings}
     else:
-        own = _spliced_settings(name, revision)
+        settings = _spliced_settings(name, revision)
     unchanged = {"pooling": "none", "normalize_features": False, "scale_tokens": False}
-    spec = ModalitySpec.parse({"encoder": name, "revision": revision, **unchanged, **own})
+    spec = ModalitySpec.parse({"encoder": name, "revision": revision, **unchanged, **settings})
     processor_template = pretrained.find_file(name, "chat_template.json", revision)
     template = (
         str(read_json_object(processor_template)["chat_template"]) if processor_template else tokenizer.chat_template

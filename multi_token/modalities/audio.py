@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import AutoFeatureExtractor, AutoModel
 
 from multi_token import compat
-from multi_token.modalities.base import Modality, ModalitySettings, pool, pooled_rows
+from multi_token.modalities.base import Modality, ModalitySettings, pool, pooled_count
 from multi_token.modalities.towers import EncoderModality, encoder_config
 from multi_token.modalities.whisper import Whisper
 
@@ -46,7 +46,7 @@ class Audio(EncoderModality[np.ndarray]):
         if self.count_frames is None:
             return None
         lengths = torch.tensor([len(chunk) for chunk in self._chunks(item)])
-        return pooled_rows(int(self.count_frames(lengths).sum()), self.settings)
+        return pooled_count(int(self.count_frames(lengths).sum()), self.settings)
 
     @property
     def counts_rows(self) -> bool:
@@ -87,7 +87,7 @@ class Clap(EncoderModality[np.ndarray]):
         return [waveform[start : start + size] for start in range(0, len(waveform), size)]
 
     def count_rows(self, item: np.ndarray) -> int:
-        return pooled_rows(len(self.chunks(item)), self.settings)
+        return pooled_count(len(self.chunks(item)), self.settings)
 
     def encode(self, items: list[np.ndarray]) -> list[Tensor]:
         return [pool(torch.cat([self._encode(chunk) for chunk in self.chunks(item)]), self.settings) for item in items]

@@ -203,8 +203,8 @@ def own_code_digest() -> str:
 
 def plugin_code_digest(modality: type) -> str:
     """Of the files that define the methods of a modality's own classes."""
-    classes = [one for one in modality.__mro__ if one.__module__.partition(".")[0] not in _NOT_PLUGINS]
-    methods = [member for one in classes for member in vars(one).values() if inspect.isfunction(member)]
+    classes = [parent for parent in modality.__mro__ if parent.__module__.partition(".")[0] not in _NOT_PLUGINS]
+    methods = [member for parent in classes for member in vars(parent).values() if inspect.isfunction(member)]
     files = {Path(inspect.unwrap(method).__code__.co_filename) for method in methods}
     return digest(sorted(path_digest(file) for file in files if file.is_file()))
 
@@ -224,5 +224,5 @@ def pool(rows: Tensor, settings: ModalitySettings, *, grid: tuple[int, int] | No
     return functional.adaptive_avg_pool2d(patches, (height, tokens // height)).flatten(1).T
 
 
-def pooled_rows(rows: int, settings: ModalitySettings) -> int:
+def pooled_count(rows: int, settings: ModalitySettings) -> int:
     return {"none": rows, "adaptive": settings.tokens or 1}.get(settings.pooling, 1)

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, PreTrainedModel
 from multi_token.errors import InputError, MultiTokenError
 from multi_token.media import limits
 from multi_token.media.source import Access
-from multi_token.modalities.base import ModalitySettings, pool, pooled_rows
+from multi_token.modalities.base import ModalitySettings, pool, pooled_count
 from multi_token.modalities.towers import EncoderModality
 from multi_token.settings.text import decode_text
 
@@ -66,7 +66,7 @@ class Document(EncoderModality[list[list[int]]]):
         return [self.opening + ids[start : start + size] + self.closing for start in range(0, len(ids) or 1, size)]
 
     def exceeds(self, content: object, tokens: int) -> bool:
-        rows = pooled_rows(self.chunk_tokens, self.settings)
+        rows = pooled_count(self.chunk_tokens, self.settings)
         is_read_whole = type(self).decode is Document.decode
         if not is_read_whole or not isinstance(content, str | bytes) or len(content) <= _PIECE_CHARACTERS:
             return False
@@ -93,7 +93,7 @@ class Document(EncoderModality[list[list[int]]]):
             start += end + bool(gap and self._adds_spaces)
 
     def count_rows(self, item: list[list[int]]) -> int:
-        return sum(pooled_rows(len(chunk), self.settings) for chunk in item)
+        return sum(pooled_count(len(chunk), self.settings) for chunk in item)
 
     def encode(self, items: list[list[list[int]]]) -> list[Tensor]:
         chunks = [torch.tensor(chunk) for item in items for chunk in item]

@@ -18,7 +18,7 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor  #
 from multi_token.errors import MultiTokenError
 from multi_token.media.image import ENOUGH_PIXELS, decode_image
 from multi_token.modalities import pretrained
-from multi_token.modalities.base import Decoded, MediaType, Modality, ModalitySettings, pool, pooled_rows
+from multi_token.modalities.base import Decoded, MediaType, Modality, ModalitySettings, pool, pooled_count
 from multi_token.modalities.segments import FeatureRows, Markup, Segment
 from multi_token.modalities.towers import EncoderModality
 from multi_token.settings.base import added_field
@@ -128,7 +128,7 @@ class PatchModality(EncoderModality[Decoded]):
 
     def with_settings(self, changes: Mapping[str, object]) -> Self:
         twin = super().with_settings(changes)
-        twin.rows = pooled_rows(math.prod(self.grid or ()), twin.settings)
+        twin.rows = pooled_count(math.prod(self.grid or ()), twin.settings)
         return twin
 
     def pixels(self, image: Image.Image) -> np.ndarray:
@@ -272,7 +272,7 @@ class ShapedPicture(EncoderModality[dict[str, Tensor]]):
         )
 
     def count_rows(self, item: dict[str, Tensor]) -> int:
-        return pooled_rows(int(item["spatial_shapes"].prod()), self.settings)
+        return pooled_count(int(item["spatial_shapes"].prod()), self.settings)
 
     def encode(self, items: list[dict[str, Tensor]]) -> list[Tensor]:
         states, output = self.run(

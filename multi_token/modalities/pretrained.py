@@ -80,7 +80,7 @@ def weights_checksum(name: str, revision: str | None) -> str | None:
     else:
         names = ["model.safetensors"]
     sums = set()  # A tied tensor may be stored once or twice.
-    for file in filter(None, (find_file(name, one, revision) for one in names)):
+    for file in filter(None, (find_file(name, file_name, revision) for file_name in names)):
         with safe_open(file, "pt") as tensors:
             for key in tensors.keys():  # noqa: SIM118
                 tensor = tensors.get_slice(key)

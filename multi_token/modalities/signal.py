@@ -15,7 +15,7 @@ from torch.nn import functional
 from multi_token.errors import InputError, MultiTokenError, quoted
 from multi_token.media import limits
 from multi_token.media.source import Access
-from multi_token.modalities.base import Modality, ModalitySettings, pool, pooled_rows
+from multi_token.modalities.base import Modality, ModalitySettings, pool, pooled_count
 from multi_token.modalities.vector import read_array, read_npy, read_numbers
 from multi_token.settings.text import decode_text
 
@@ -108,7 +108,7 @@ class Signal(Modality[np.ndarray]):
         return array.astype(np.float32)
 
     def count_rows(self, item: np.ndarray) -> int:
-        return pooled_rows(-(-len(item) // _STRIDE), self.settings)
+        return pooled_count(-(-len(item) // _STRIDE), self.settings)
 
     def encode(self, items: list[np.ndarray]) -> list[Tensor]:
         return [self._pool(self.encoder(torch.from_numpy(item).to(self.device))) for item in items]

@@ -14,7 +14,7 @@ from torch import Tensor
 from multi_token.errors import InputError, MultiTokenError, summary
 from multi_token.media import limits
 from multi_token.media.source import Access
-from multi_token.modalities.base import Modality, ModalitySettings, pool, pooled_rows
+from multi_token.modalities.base import Modality, ModalitySettings, pool, pooled_count
 from multi_token.settings.text import parse_json
 
 
@@ -56,7 +56,7 @@ class Vector(Modality[np.ndarray]):
         return np.atleast_2d(array).astype(np.float32)
 
     def count_rows(self, item: np.ndarray) -> int:
-        return pooled_rows(len(item), self.settings)
+        return pooled_count(len(item), self.settings)
 
     def encode(self, items: list[np.ndarray]) -> list[Tensor]:
         return [pool(torch.from_numpy(item), self.settings) for item in items]

@@ -49,7 +49,7 @@ class _HasSound(Modality):
     def meet(self, modalities: Mapping[str, Modality]) -> None:
         asked = self.settings.sound
         self.listeners = [
-            name for name, one in modalities.items() if one.media_type == "audio" and asked in (True, name)
+            name for name, modality in modalities.items() if modality.media_type == "audio" and asked in (True, name)
         ]
         if asked and len(self.listeners) != 1:
             raise MultiTokenError(

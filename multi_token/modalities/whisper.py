@@ -18,7 +18,7 @@ from transformers import (
 
 from multi_token import compat
 from multi_token.errors import MultiTokenError
-from multi_token.modalities.base import ModalitySettings, pool, pooled_rows
+from multi_token.modalities.base import ModalitySettings, pool, pooled_count
 from multi_token.modalities.segments import FeatureRows, Segment
 from multi_token.modalities.towers import EncoderModality
 from multi_token.modalities.transcriber import Transcriber
@@ -70,7 +70,7 @@ class Whisper(EncoderModality[np.ndarray]):
         return frames + -frames % self.settings.frame_multiple
 
     def count_rows(self, item: np.ndarray) -> int:
-        return pooled_rows(self._kept_frames(len(item)), self.settings)
+        return pooled_count(self._kept_frames(len(item)), self.settings)
 
     def lay_out(self, rows: int, note: str | None) -> list[Segment]:
         segments = super().lay_out(rows, note)

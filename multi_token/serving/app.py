@@ -78,7 +78,9 @@ def create_app(service: Service) -> Flask:
     mimetypes.add_type("text/javascript", ".js")  # Windows' registry may say plain text, which browsers will not run.
     app = Flask(__name__, static_folder="page", static_url_path="/page")
     settings, started = service.settings, int(time.time())
-    modalities = [one for responder in service.responders.values() for one in responder.processor.modalities.values()]
+    modalities = [
+        modality for frontend in service.frontends.values() for modality in frontend.processor.modalities.values()
+    ]
     app.config["MAX_CONTENT_LENGTH"] = int(settings.max_body_mb * 1e6)
     app.before_request(lambda: _check_caller(settings))
     app.register_error_handler(Exception, explain)
@@ -94,10 +96,10 @@ def create_app(service: Service) -> Flask:
 
     @app.post("/generate")
     def generate() -> dict[str, object]:
-        _, responder = service.choose((body := read_json(settings, modalities)).get("model"))
+        _, frontend = service.choose((body := read_json(settings, modalities)).get("model"))
         scope = _cache_scope(body.pop("cache_salt", ""))
-        asked = read_generate(body, responder.processor, service.defaults)
-        answers = service.start(responder, asked, scope, _client_left())
+        asked = read_generate(body, frontend.processor, service.defaults)
+        answers = service.start(frontend, asked, scope, _client_left())
         for _update in answers.updates:
             pass
         (answer,) = answers.completions
@@ -106,11 +108,11 @@ def create_app(service: Service) -> Flask:
 
     @app.post("/v1/chat/completions")
     def chat() -> dict[str, object] | Response:
-        name, responder = service.choose((body := read_json(settings, modalities)).get("model"))
+        name, frontend = service.choose((body := read_json(settings, modalities)).get("model"))
         scope = _cache_scope(body.pop("cache_salt", ""))
-        asked = read_chat(body, responder.processor, service.defaults)
-        answers = service.start(responder, asked, scope, _client_left())
-        reply = ChatReply(name, responder.processor.prompter, asked, answers)
+        asked = read_chat(body, frontend.processor, service.defaults)
+        answers = service.start(frontend, asked, scope, _client_left())
+        reply = ChatReply(name, frontend.processor.prompt_builder, asked, answers)
         return _streamed(reply.events(answers.begun()), answers) if asked.stream else reply.whole()
 
     @app.post("/v1/audio/transcriptions")
@@ -118,12 +120,12 @@ def create_app(service: Service) -> Flask:
         if len(request.files.getlist("file")) != 1:
             raise InputError("Send one clip, as the field file of a multipart form.")
         options = transcribing.TranscriptionOptions.parse(request.form.to_dict())
-        _, responder = service.choose(options.model)
-        clip, processor = request.files["file"].read(), responder.processor
+        _, frontend = service.choose(options.model)
+        clip, processor = request.files["file"].read(), frontend.processor
         modality = transcribing.hearing_of(processor, options)
         if transcribing.asks_the_model(modality, processor, options):
             asked = transcribing.read_transcription(modality, options, clip, processor)
-            answers = service.start(responder, asked, _cache_scope(options.cache_salt), _client_left())
+            answers = service.start(frontend, asked, _cache_scope(options.cache_salt), _client_left())
             if options.stream:
                 pieces = (update.text for update in answers.begun())
                 events = transcribing.transcript_events(pieces, lambda: transcribing.whole_transcript(answers))
@@ -142,20 +144,23 @@ def create_app(service: Service) -> Flask:
     @app.post("/attachments")
     def attachments() -> dict[str, object]:
         content = read_bytes(settings)
-        _, responder = service.choose(request.args.get("model"))
+        _, frontend = service.choose(request.args.get("model"))
         with service.decoding:
-            return out_of_the_way(lambda: inspect_file(content, responder.processor.modalities))
+            return out_of_the_way(lambda: inspect_file(content, frontend.processor.modalities))
 
     @app.get("/v1/models")
     def models() -> dict[str, object]:
         listed = []
-        for name, responder in service.responders.items():
+        for name, frontend in service.frontends.items():
             senses = [
-                {"media_type": one.media_type, **one.settings.model_dump(include={"name", "placeholder", "data_key"})}
-                for one in responder.processor.modalities.values()
+                {
+                    "media_type": modality.media_type,
+                    **modality.settings.model_dump(include={"name", "placeholder", "data_key"}),
+                }
+                for modality in frontend.processor.modalities.values()
             ]
             model = {"id": name, "object": "model", "created": started, "owned_by": "multi_token"}
-            listed.append({**model, "max_model_len": responder.processor.context, "modalities": senses})
+            listed.append({**model, "max_model_len": frontend.processor.context, "modalities": senses})
         return {"object": "list", "data": listed}
 
     @app.get("/health")

@@ -24,10 +24,12 @@ def inspect_file(content: bytes, modalities: Mapping[str, Modality]) -> dict[str
     kinds = _kinds_of(content)
     fitting = _fitting(kinds, list(modalities.values()))
     if not fitting:
-        takes = dict.fromkeys(_PLURALS.get(one.media_type, one.settings.name) for one in modalities.values())
+        takes = dict.fromkeys(
+            _PLURALS.get(modality.media_type, modality.settings.name) for modality in modalities.values()
+        )
         what = _NAMES[kinds[0]] if kinds else "no kind of file that can be read"
         raise InputError(f"it is {what}, and this model takes {' and '.join(takes)}")
-    problems = {one.settings.name: _problem(one, content) for one in fitting}
+    problems = {modality.settings.name: _problem(modality, content) for modality in fitting}
     if not (names := [name for name, problem in problems.items() if problem is None]):
         raise next(problem for problem in problems.values() if problem)
     small = preview(kinds[0], content, _THUMBNAIL) if kinds and kinds[0] in ("image", "video") else None
@@ -37,9 +39,9 @@ def inspect_file(content: bytes, modalities: Mapping[str, Modality]) -> dict[str
 def _fitting(kinds: list[str], modalities: list[Modality]) -> list[Modality]:
     """Those of its kind, and then those that take any file or, unless it is media, numbers."""
     is_media = bool({"image", "video", "audio"} & set(kinds))
-    of_its_kind = [one for kind in kinds for one in modalities if one.media_type == kind]
-    others = [one for one in modalities if one.media_type not in _NAMES]
-    return of_its_kind + [one for one in others if one.media_type == "file" or not is_media]
+    of_its_kind = [modality for kind in kinds for modality in modalities if modality.media_type == kind]
+    others = [modality for modality in modalities if modality.media_type not in _NAMES]
+    return of_its_kind + [modality for modality in others if modality.media_type == "file" or not is_media]
 
 
 def _kinds_of(content: bytes) -> list[str]:

@@ -68,7 +68,7 @@ def _parse(body: bytes, data_keys: Collection[str]) -> object:
     for key in fields.keys() & data_keys:
         items = fields[key]
         fields[key] = (
-            [_with_arrays(_as_array(one)) for one in items] if isinstance(items, list) else _with_arrays(items)
+            [_with_arrays(_as_array(item)) for item in items] if isinstance(items, list) else _with_arrays(items)
         )
     for message in fields["messages"] if isinstance(fields.get("messages"), list) else ():
         if isinstance(message, dict) and isinstance(message.get("content"), list):

@@ -11,19 +11,23 @@ from dataclasses import dataclass, field
 from multi_token.inference.completion import Completion, TokenScore, Update
 from multi_token.inference.structured import CallForm, call_form, token_table
 from multi_token.inputs.conversation import END_THINK, THINK
-from multi_token.inputs.template import Prompter
+from multi_token.inputs.template import PromptBuilder
 from multi_token.serving.errors import explain
 from multi_token.serving.requests import Request
 from multi_token.serving.service import Answers
 
 
 class ChatReply:
-    def __init__(self, model: str, prompter: Prompter, request: Request, answers: Answers) -> None:
-        self.request, self.answers, self.prompter = request, answers, prompter
+    def __init__(self, model: str, prompt_builder: PromptBuilder, request: Request, answers: Answers) -> None:
+        self.request, self.answers, self.prompt_builder = request, answers, prompt_builder
         self.header = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
-        form, names = (call_form(prompter), request.tools.schemas) if request.tools else (None, {})
-        is_cued = prompter.renderer.cues_reasoning and (bool(request.tools) or request.options.required_schema is None)
-        self.readers = {one: AnswerReader(in_reasoning=is_cued, form=form, names=names) for one in answers.completions}
+        form, names = (call_form(prompt_builder), request.tools.schemas) if request.tools else (None, {})
+        opens_reasoning = prompt_builder.renderer.opens_reasoning and (
+            bool(request.tools) or request.options.required_schema is None
+        )
+        self.readers = {
+            _: AnswerReader(in_reasoning=opens_reasoning, form=form, names=names) for _ in answers.completions
+        }
 
     def whole(self) -> dict[str, object]:
         scores: dict[Completion, list[TokenScore]] = {completion: [] for completion in self.answers.completions}
@@ -99,7 +103,7 @@ class ChatReply:
         return {"content": content}
 
     def _token(self, token: int, logprob: float) -> dict[str, object]:
-        table = token_table(self.prompter)
+        table = token_table(self.prompt_builder)
         raw = table.decode_bytes([token]) if token < table.vocab_size else b""
         return {"token": raw.decode(errors="replace"), "logprob": max(logprob, -9999.0), "bytes": list(raw)}
 
@@ -121,7 +125,7 @@ class AnswerReader:
     """`add` gives what is new, and holds back what may prove to be a tag. Calls come at the end."""
 
     def __init__(self, *, in_reasoning: bool, form: CallForm | None = None, names: Collection[str] = ()) -> None:
-        self.form, self.names, self.was_cued = form, names, in_reasoning
+        self.form, self.names, self.was_opened_by_prompt = form, names, in_reasoning
         self.whole = Parts()
         self._in_reasoning, self._in_calls, self._has_begun = in_reasoning, False, False
         self._held = ""
@@ -134,13 +138,15 @@ class AnswerReader:
                 return new
             self._has_begun, self._held = True, self._held.lstrip()
             if self._held.startswith(THINK):
-                self._in_reasoning, self.was_cued, self._held = True, False, self._held.removeprefix(THINK)
+                self._in_reasoning, self.was_opened_by_prompt, self._held = True, False, self._held.removeprefix(THINK)
         if self._in_reasoning:
             new.reasoning, has_ended = self._take_until(END_THINK, is_first=not self.whole.reasoning, is_last=is_last)
             self.whole.reasoning += new.reasoning
             if has_ended:
                 self._in_reasoning, self._held = False, self._held.removeprefix(END_THINK)
-            elif finish_reason == "stop" and self.was_cued:  # It was taught to answer straight after the cue.
+            elif (
+                finish_reason == "stop" and self.was_opened_by_prompt
+            ):  # It was taught to answer straight after the generation prompt.
                 self._in_reasoning, self._held, self.whole.reasoning = False, self.whole.reasoning, ""
         if not self._in_reasoning and not self._in_calls:
             new.content, self._in_calls = self._take_until(

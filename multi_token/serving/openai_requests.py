@@ -64,7 +64,7 @@ class _Allowed(Settings):
 def read_chat(body: Mapping[str, object], processor: Processor, defaults: SamplingOptions) -> Request:
     row, rest = split_body(body, processor)
     sampling = {key: rest.pop(key) for key in SamplingOptions.model_fields if key in rest}
-    chat = _ChatOptions.parse(_without_neutral(rest, reasons=processor.prompter.renderer.reasons), strict=True)
+    chat = _ChatOptions.parse(_without_neutral(rest, reasons=processor.prompt_builder.renderer.reasons), strict=True)
     given = (chat.max_tokens, chat.max_completion_tokens, sampling.get("max_new_tokens"))
     limits = [limit for limit in given if limit is not None]
     if any(limit != limits[0] for limit in limits):

@@ -68,10 +68,10 @@ def split_body(body: Mapping[str, object], processor: Processor) -> tuple[dict[s
         fields = message if isinstance(message, dict) else {}
         if unknown := [key for key, value in fields.items() if value and key not in _READ_KEYS | _INERT_KEYS]:
             raise InputError(f"messages[{index}]: {quoted(unknown[0])} is not supported.")
-        own = [part for value in fields.values() for part in (value if isinstance(value, list) else [value])]
-        if (parts := parts + len(own)) > MAX_PARTS:
+        contents = [part for value in fields.values() for part in (value if isinstance(value, list) else [value])]
+        if (parts := parts + len(contents)) > MAX_PARTS:
             raise TooLargeError(f"The messages have more than {MAX_PARTS} parts.")
-        characters += sum(map(_characters, own))
+        characters += sum(map(_characters, contents))
     if characters > max(_CHARACTERS_A_TOKEN * processor.context, 100_000):
         raise InputError(f"The prompt has {characters} characters, and the context holds {processor.context} tokens.")
     return row, rest
@@ -104,10 +104,10 @@ def read_bytes(settings: ServerSettings) -> bytes:
 def read_json(settings: ServerSettings, modalities: Collection[Modality]) -> dict[str, object]:
     """A null is the same as leaving a field out."""
     body = read_bytes(settings)
-    takes_arrays = all(one.is_built_in() for one in modalities)  # A plugin gets its lists as they were sent.
+    takes_arrays = all(modality.is_built_in() for modality in modalities)  # A plugin gets its lists as they were sent.
     try:
         if takes_arrays and (len(body) > _MANY_BYTES or has_more_values(body, _MANY_VALUES)):
-            fields = out_of_the_way(lambda: parse_apart(body, {one.settings.data_key for one in modalities}))
+            fields = out_of_the_way(lambda: parse_apart(body, {modality.settings.data_key for modality in modalities}))
         else:
             fields = parse_json(body)
     except InputError as error:

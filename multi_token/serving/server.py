@@ -97,7 +97,7 @@ class Server:
         self.stopped = threading.Event()
 
     def __str__(self) -> str:
-        return f"Serving {', '.join(self.service.responders)} at {self.url}"
+        return f"Serving {', '.join(self.service.frontends)} at {self.url}"
 
     def __enter__(self) -> Self:
         return self
@@ -152,7 +152,7 @@ class Server:
         deadline = time.monotonic() + _FLUSH_SECONDS
         channels = self._waitress.active_channels
         while time.monotonic() < deadline and any(
-            one.requests or one.total_outbufs_len for one in list(channels.values())
+            channel.requests or channel.total_outbufs_len for channel in list(channels.values())
         ):
             time.sleep(0.05)
         self._waitress.task_dispatcher.shutdown()

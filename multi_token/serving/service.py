@@ -12,8 +12,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from multi_token.errors import InputError, TooLargeError, quoted, suggestion
 from multi_token.inference.completion import Completion, Update
-from multi_token.inference.frontend import Responder
-from multi_token.inference.structured import shown_tokens
+from multi_token.inference.frontend import EngineFrontend
+from multi_token.inference.structured import kept_special_tokens
 from multi_token.inputs.conversation import items_of
 from multi_token.inputs.prompt import Prompt
 from multi_token.media.source import Access
@@ -61,11 +61,11 @@ class Answers:
 
 class Service:
     def __init__(
-        self, responders: Mapping[str, Responder], settings: ServerSettings, defaults: SamplingOptions
+        self, frontends: Mapping[str, EngineFrontend], settings: ServerSettings, defaults: SamplingOptions
     ) -> None:
-        """The responders, by their names, share one engine."""
-        self.responders, self.settings, self.defaults = responders, settings, defaults
-        first = next(iter(responders.values()))
+        """The frontends, by their names, share one engine."""
+        self.frontends, self.settings, self.defaults = frontends, settings, defaults
+        first = next(iter(frontends.values()))
         self.engine = first.engine
         self.engine.serving = True
         self.access = Access(settings.media_root, False, frozenset(host.lower() for host in settings.allow_media_host))
@@ -75,37 +75,41 @@ class Service:
         self.metrics.media_cache.set_function(lambda: first.media.bytes)
         self.decoding = threading.BoundedSemaphore(4)  # A full-size photo takes much memory for a moment.
         self._counting = threading.Lock()
-        self._encoding = {name: threading.Lock() for one in responders.values() for name in one.processor.modalities}
+        self._encoding = {
+            name: threading.Lock() for frontend in frontends.values() for name in frontend.processor.modalities
+        }
 
-    def choose(self, asked: object) -> tuple[str, Responder]:
+    def choose(self, asked: object) -> tuple[str, EngineFrontend]:
         """A single checkpoint answers to any name. Of several, the first answers when none is named."""
-        if not asked or len(self.responders) == 1:
-            return next(iter(self.responders.items()))
-        if not isinstance(asked, str) or asked not in self.responders:
-            hint = suggestion(str(asked), self.responders)
+        if not asked or len(self.frontends) == 1:
+            return next(iter(self.frontends.items()))
+        if not isinstance(asked, str) or asked not in self.frontends:
+            hint = suggestion(str(asked), self.frontends)
             raise HttpError(
-                404, f"There is no model {quoted(asked)}.{hint} These are served: {', '.join(self.responders)}."
+                404, f"There is no model {quoted(asked)}.{hint} These are served: {', '.join(self.frontends)}."
             )
-        return asked, self.responders[asked]
+        return asked, self.frontends[asked]
 
     def start(
-        self, responder: Responder, request: Request, cache_scope: str, client_left: Callable[[], bool]
+        self, frontend: EngineFrontend, request: Request, cache_scope: str, client_left: Callable[[], bool]
     ) -> Answers:
-        responder = responder.in_scope(cache_scope)
+        frontend = frontend.in_scope(cache_scope)
         if (items := len(items_of(request.turns))) > self.settings.max_items:
             raise TooLargeError(f"The request has {items} media items, and the limit is {self.settings.max_items}.")
         arrived = time.monotonic()
         self._reserve(request.choices)
         try:
-            make_samplers = functools.partial(responder.samplers, request.options, request.choices, request.tools)
+            make_samplers = functools.partial(frontend.samplers, request.options, request.choices, request.tools)
             has_grammar = request.tools or request.options.required_schema is not None
             samplers = out_of_the_way(make_samplers) if has_grammar else make_samplers()
             if items:
-                prompt = out_of_the_way(lambda: self._prompt(responder, request, client_left))
+                prompt = out_of_the_way(lambda: self._prompt(frontend, request, client_left))
             else:
-                prompt = responder.processor.prepare(request.turns, self.access)
-            shown = shown_tokens(responder.processor.prompter) if request.tools else ()
-            completions = [responder.completion(prompt, sampler, request.top_logprobs, shown) for sampler in samplers]
+                prompt = frontend.processor.prepare(request.turns, self.access)
+            kept_tokens = kept_special_tokens(frontend.processor.prompt_builder) if request.tools else ()
+            completions = [
+                frontend.completion(prompt, sampler, request.top_logprobs, kept_tokens) for sampler in samplers
+            ]
         except BaseException:
             self._release(request.choices)
             raise
@@ -135,8 +139,8 @@ class Service:
         with self._counting:
             self.active -= count
 
-    def _prompt(self, responder: Responder, request: Request, client_left: Callable[[], bool]) -> Prompt:
-        processor, store, seconds = responder.processor, responder.media, self.settings.max_audio_seconds
+    def _prompt(self, frontend: EngineFrontend, request: Request, client_left: Callable[[], bool]) -> Prompt:
+        processor, store, seconds = frontend.processor, frontend.media, self.settings.max_audio_seconds
         turns = processor.read(request.turns, self.access, store, max_seconds=seconds, decoding=self.decoding)
         with contextlib.ExitStack() as encoders:  # Each takes one request at a time.
             for name in sorted({item["modality"] for item in items_of(turns) if item["features"] is None}):
@@ -147,7 +151,7 @@ class Service:
             if len(prompt.ids) >= processor.context:  # It is about to be refused.
                 return prompt
             (prompt,) = processor.encode([prompt], store)
-        return responder.projected(prompt) if responder.checkpoint else prompt
+        return frontend.projected(prompt) if frontend.checkpoint else prompt
 
     def _counted_updates(
         self, completions: list[Completion], arrived: float, client_left: Callable[[], bool]

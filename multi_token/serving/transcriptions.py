@@ -44,10 +44,10 @@ class TranscriptionOptions(Settings):
 
 
 def hearing_of(processor: Processor, options: TranscriptionOptions) -> Modality:
-    hearing = [one for one in processor.modalities.values() if one.media_type == "audio"]
+    hearing = [modality for modality in processor.modalities.values() if modality.media_type == "audio"]
     if not hearing:
         raise InputError(f"This model takes no audio. It takes: {', '.join(processor.modalities)}.")
-    modality = min(hearing, key=lambda one: one.settings.placeholder != "<speech>")
+    modality = min(hearing, key=lambda modality: modality.settings.placeholder != "<speech>")
     language = getattr(modality.settings, "language", None)
     if options.language and language not in (None, options.language):
         raise InputError(f"language: this model transcribes {language} only.")
@@ -71,8 +71,8 @@ def by_whisper(modality: Modality, clip: bytes, options: TranscriptionOptions, m
     except InputError as error:
         raise type(error)(f"file: {error}.") from error
     if modality not in _TRANSCRIBERS:
-        own = getattr(modality, "transcriber", None)
-        _TRANSCRIBERS[modality] = own or Transcriber(str(modality.settings.encoder), modality.settings.revision)
+        transcriber = getattr(modality, "transcriber", None)
+        _TRANSCRIBERS[modality] = transcriber or Transcriber(str(modality.settings.encoder), modality.settings.revision)
     language = options.language or getattr(modality.settings, "language", None)
     try:
         return _TRANSCRIBERS[modality].transcribe([samples], language)[0]

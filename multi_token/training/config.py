@@ -50,7 +50,7 @@ _DEFAULTS: dict[str, object] = {
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainConfig:
     settings: TrainSettings
     trainer_flags: Mapping[str, object]  # Those given for TrainingArguments, under their present names.
     datasets: Sequence[Rows]
@@ -70,12 +70,12 @@ def is_on(value: object) -> bool:
     return str(value).lower() not in ("false", "0", "no", "none")
 
 
-def read_job(
+def read_config(
     flags: Mapping[str, object],
     rows: Rows | Sequence[Rows] | None = None,
     eval_rows: Rows | None = None,
     callbacks: Sequence[TrainerCallback] = (),
-) -> Job:
+) -> TrainConfig:
     """Rows that are given override a recipe's."""
     for given, flag in ((rows, "dataset_path"), (eval_rows, "eval_dataset_path")):
         if given is not None and flags.get(flag):
@@ -95,9 +95,11 @@ def read_job(
         raise MultiTokenError("--dataset_path is required. In Python, give rows.")
     if settings.dataset_weights and len(settings.dataset_weights) != len(datasets):
         raise MultiTokenError(f"--dataset_weights needs one number for each of the {len(datasets)} datasets.")
-    job = Job(settings, theirs, datasets, settings.eval_dataset_path if eval_rows is None else eval_rows, callbacks)
-    _check_validation(job)
-    return job
+    config = TrainConfig(
+        settings, theirs, datasets, settings.eval_dataset_path if eval_rows is None else eval_rows, callbacks
+    )
+    _check_validation(config)
+    return config
 
 
 def _with_one_objective(settings: TrainSettings) -> TrainSettings:
@@ -111,15 +113,15 @@ def _with_one_objective(settings: TrainSettings) -> TrainSettings:
     return settings.model_copy(update={"objective": objective, "distill": objective == "distill"})
 
 
-def _check_validation(job: Job) -> None:
-    settings = job.settings
-    if settings.validation_fraction and job.eval_rows is not None:
+def _check_validation(config: TrainConfig) -> None:
+    settings = config.settings
+    if settings.validation_fraction and config.eval_rows is not None:
         raise MultiTokenError("Give --validation_fraction or --eval_dataset_path, not both.")
     if settings.validation_fraction and settings.streaming:
         raise MultiTokenError("No rows can be cut from a stream. Give --eval_dataset_path for --validation_fraction.")
-    flags = {**job.trainer_flags, "early_stopping_patience": settings.early_stopping_patience}
+    flags = {**config.trainer_flags, "early_stopping_patience": settings.early_stopping_patience}
     for flag in ("eval_strategy", "early_stopping_patience", "load_best_model_at_end"):
-        if is_on(flags.get(flag)) and not job.validates:
+        if is_on(flags.get(flag)) and not config.validates:
             raise MultiTokenError(f"--{flag} needs rows to score. Give --validation_fraction or --eval_dataset_path.")
 
 
@@ -128,20 +130,20 @@ class _Parser(HfArgumentParser):
         raise MultiTokenError(summary(ValueError(message)))
 
 
-def build_arguments(job: Job, output: Path, *, learning_rate: float) -> TrainingArguments:
-    settings, given = job.settings, job.trainer_flags
+def build_arguments(config: TrainConfig, output: Path, *, learning_rate: float) -> TrainingArguments:
+    settings, given = config.settings, config.trainer_flags
     device = hardware.choose_device("cpu" if is_on(given.get("use_cpu")) else None)
     values = {**_DEFAULTS, "learning_rate": learning_rate, "output_dir": output, "use_cpu": device.type == "cpu"}
     if device.type == "cuda" and settings.bits != 32 and not {"bf16", "fp16"} & given.keys():
         values["bf16" if hardware.half_dtype(device) == torch.bfloat16 else "fp16"] = True
-    if job.validates:
+    if config.validates:
         values["eval_strategy"] = "steps"
         values["eval_steps"] = given.get("save_steps", values["save_steps"])
     if not settings.output_dir:
         values["save_strategy"] = "no"
     values.update(given)
     values.pop("load_best_model_at_end", None)  # The best is always saved, so Trainer's conditions do not apply.
-    _check_flags(job, device)
+    _check_flags(config, device)
     for key in ("deepspeed", "fsdp_config"):
         if isinstance(name := values.get(key), str) and not name.startswith("{"):
             values[key] = find_config(name)
@@ -171,15 +173,15 @@ def rows_a_step(arguments: TrainingArguments) -> int:
     return arguments.per_device_train_batch_size * arguments.gradient_accumulation_steps * arguments.world_size
 
 
-def _check_flags(job: Job, device: torch.device) -> None:
-    given = job.trainer_flags
+def _check_flags(config: TrainConfig, device: torch.device) -> None:
+    given = config.trainer_flags
     if device.type != "cuda" and (needs_gpu := [flag for flag in ("tf32", "fp16") if is_on(given.get(flag))]):
         raise MultiTokenError(
             f"--{needs_gpu[0]} needs an NVIDIA GPU, and this run is on {device.type}. Remove the flag."
         )
-    if job.settings.objective != "sft" and is_on(given.get("label_smoothing_factor")):
-        logger.warning("--label_smoothing_factor has no effect with --objective %s.", job.settings.objective)
-    if job.settings.streaming and "max_steps" not in given:
+    if config.settings.objective != "sft" and is_on(given.get("label_smoothing_factor")):
+        logger.warning("--label_smoothing_factor has no effect with --objective %s.", config.settings.objective)
+    if config.settings.streaming and "max_steps" not in given:
         raise MultiTokenError("A stream has no length, so --streaming needs --max_steps.")
     if is_on(given.get("fsdp")) and int(os.environ.get("WORLD_SIZE", 1)) == 1:
         raise MultiTokenError("--fsdp needs several processes. Start the run with torchrun or accelerate launch.")

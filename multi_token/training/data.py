@@ -29,9 +29,9 @@ from multi_token.modalities.base import Modality
 from multi_token.modalities.image import Picture
 from multi_token.settings.augmentation import Augmentation
 from multi_token.settings.modalities import ModalitySpec
-from multi_token.training.config import Job, data_seed
+from multi_token.training.config import TrainConfig, data_seed
 from multi_token.training.sampling import CheckedRows, StreamedRows, cut_validation
-from multi_token.training.trainable import Plan
+from multi_token.training.trainable import TrainableParts
 
 logger = logging.getLogger(__name__)
 _LAYOUT_SETTINGS = {"pooling", "projector", "tokens", "factor", "max_tiles", "transcript"}
@@ -47,7 +47,7 @@ class Defaults:
 
     fits_labels: bool = True
     learns_end_token: bool = True
-    follows_reasoning: bool = True  # Rows that reason switch on the template's cue to reason.
+    follows_reasoning: bool = True  # Rows that reason switch on the template's generation prompt to reason.
     published_tiles: bool = True
     dpo_sft_weight: float = 1.0
 
@@ -88,10 +88,10 @@ def survey(datasets: Sequence[Conversations]) -> Survey:
                 answers[names[0]][turns[1].answer] += 1
     labelled = [
         name
-        for name, own in answers.items()
-        if own.total() >= 0.9 * rows[name] and len(questions[name]) <= _MOST_QUESTIONS and _are_labels(own)
+        for name, counts in answers.items()
+        if counts.total() >= 0.9 * rows[name] and len(questions[name]) <= _MOST_QUESTIONS and _are_labels(counts)
     ]
-    commonest = {name: own.most_common(1)[0] for name, own in questions.items()}
+    commonest = {name: counts.most_common(1)[0] for name, counts in questions.items()}
     usual = {name: text for name, (text, count) in commonest.items() if 2 * count > rows[name]}
     return Survey(frozenset(labelled), usual, reasons)
 
@@ -157,10 +157,10 @@ class Datasets:
     defaults: Defaults
 
 
-def open_datasets(job: Job, resolved: ResolvedModel, defaults: Defaults, *, writers: int = 1) -> Datasets:
+def open_datasets(config: TrainConfig, resolved: ResolvedModel, defaults: Defaults, *, writers: int = 1) -> Datasets:
     """New modalities are fitted to the training rows."""
-    settings, description, processor = job.settings, resolved.description, resolved.processor
-    named = {kind_of(Path(rows).name): rows for rows in job.datasets if isinstance(rows, str | Path)}
+    settings, description, processor = config.settings, resolved.description, resolved.processor
+    named = {kind_of(Path(rows).name): rows for rows in config.datasets if isinstance(rows, str | Path)}
     if {"train", "test"} <= named.keys():  # As when a shell has expanded a pattern.
         raise MultiTokenError(
             f"{named['test']} is named as a test split, beside a training split. Leave it out, or rename it."
@@ -174,13 +174,15 @@ def open_datasets(job: Job, resolved: ResolvedModel, defaults: Defaults, *, writ
     )
     training = [
         opened(rows, settings=settings, usual_splits=TRAIN_SPLITS, streaming=settings.streaming)
-        for rows in job.datasets
+        for rows in config.datasets
     ]
     evaluation = []
-    if job.eval_rows is not None:
+    if config.eval_rows is not None:
         held_out = settings.model_copy(update={"dataset_split": settings.eval_dataset_split})
         evaluation.append(
-            opened(job.eval_rows, settings=held_out, usual_splits=VALIDATION_SPLITS, split_flag="--eval_dataset_split")
+            opened(
+                config.eval_rows, settings=held_out, usual_splits=VALIDATION_SPLITS, split_flag="--eval_dataset_split"
+            )
         )
     for name in sorted(description.untrained):
         processor.modalities[name].fit(itertools.chain.from_iterable(data.decoded(name) for data in training))
@@ -188,7 +190,7 @@ def open_datasets(job: Job, resolved: ResolvedModel, defaults: Defaults, *, writ
     if settings.target or not defaults.fits_labels:
         found = replace(found, labelled=frozenset())
     may_reason = defaults.follows_reasoning and "enable_thinking" not in settings.model_fields_set
-    if found.reasons and may_reason and processor.prompter.renderer.forbids_thinking:
+    if found.reasons and may_reason and processor.prompt_builder.renderer.forbids_thinking:
         logger.info("The answers have reasoning, so the chat template's cue to reason is switched on.")
         processor = processor.with_thinking()
     processor = fitted_to_labels(processor, description, found).with_questions(found.questions)
@@ -198,29 +200,31 @@ def open_datasets(job: Job, resolved: ResolvedModel, defaults: Defaults, *, writ
 
 
 def check_datasets(
-    datasets: Datasets, *, shown_rows: int, limit: int | None = None, ranks: tuple[int, int] = (0, 1)
+    datasets: Datasets, *, preview_rows: int, limit: int | None = None, ranks: tuple[int, int] = (0, 1)
 ) -> list[Report]:
-    reports = [check(data, shown_rows=shown_rows, limit=limit, ranks=ranks) for data in datasets.training]
+    reports = [check(data, preview_rows=preview_rows, limit=limit, ranks=ranks) for data in datasets.training]
     for data in datasets.evaluation:
         reports.append(check(data, ranks=ranks))
         reports[-1].note_overlap(reports[:-1])
     return reports
 
 
-def load_run_data(job: Job, datasets: Datasets, plan: Plan, arguments: TrainingArguments) -> RunData:
-    settings, resolved = job.settings, datasets.resolved
+def load_run_data(
+    config: TrainConfig, datasets: Datasets, parts: TrainableParts, arguments: TrainingArguments
+) -> RunData:
+    settings, resolved = config.settings, datasets.resolved
     if settings.streaming and arguments.dataloader_num_workers:
         raise MultiTokenError("With --streaming each worker would repeat the rows. Remove --dataloader_num_workers.")
     training, evaluation, processor = datasets.training, datasets.evaluation, resolved.processor
     for data in (*training, *evaluation):
-        data.processor = processor.with_context(settings.model_max_length).for_disk_cache(changing=plan.encoders)
+        data.processor = processor.with_context(settings.model_max_length).for_disk_cache(changing=parts.encoders)
     augmentations = choose_augmentations(settings.augment, resolved.description.modalities, processor.modalities)
     if augmentations and settings.objective == "dpo":
         raise MultiTokenError("--objective dpo scores each row once, before the first step. Remove --augment.")
     augmenter = Augmenter(augmentations, arguments.seed) if augmentations else None
     limit = SAMPLE_ROWS if settings.streaming else None
     ranks = (arguments.process_index, arguments.world_size)
-    every_report = check_datasets(datasets, shown_rows=1, limit=limit, ranks=ranks)
+    every_report = check_datasets(datasets, preview_rows=1, limit=limit, ranks=ranks)
     for report in every_report:
         report.enforce(settings.max_bad_rows)
     reports = every_report[: len(training)]
@@ -228,19 +232,25 @@ def load_run_data(job: Job, datasets: Datasets, plan: Plan, arguments: TrainingA
     if settings.validation_fraction:
         evaluation = training
         reports, held_out = cut_validation(reports, settings.validation_fraction, data_seed(arguments))
-    for name in sorted(plan.new_projectors):
+    for name in sorted(parts.new_projectors):
         if not any(report.items[name] for report in reports) and not (settings.streaming and _occurs(name, training)):
-            own = processor.modalities[name].settings
-            raise MultiTokenError(f"No row has {own.placeholder} and {own.data_key}, so {name} could learn nothing.")
+            unused = processor.modalities[name].settings
+            raise MultiTokenError(
+                f"No row has {unused.placeholder} and {unused.data_key}, so {name} could learn nothing."
+            )
     rows: CheckedRows | StreamedRows
     if settings.streaming:
         rows = StreamedRows(
-            training, job.dataset_weights, seed=arguments.seed, max_bad_rows=settings.max_bad_rows, augmenter=augmenter
+            training,
+            config.dataset_weights,
+            seed=arguments.seed,
+            max_bad_rows=settings.max_bad_rows,
+            augmenter=augmenter,
         )
     else:
         rows = CheckedRows(training, reports, augmenter)
         logger.info("%d rows, of %d tokens at most.", len(rows), max(rows.lengths))
-    logger.info("%s, %s", reports[0].name, reports[0].shown[-1].describe())
+    logger.info("%s, %s", reports[0].name, reports[0].previews[-1].describe())
     names = [Path(name).name if Path(name).exists() else name for name in (data.source.name for data in training)]
     content = [(report.digests, _unread_files(data, report)) for data, report in zip(training, reports, strict=True)]
     return RunData(

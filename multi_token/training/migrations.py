@@ -49,7 +49,7 @@ def defaults_of(saved: Mapping[str, object]) -> Defaults:
 
 
 def half_moved_files(folder: Path, saves: list[Path]) -> list[str]:
-    """Up to release 0.2, a kill could leave a run's finished model without its manifest. Its files equal a save's."""
+    """Up to release 0.2, a kill could leave a run's native model without its manifest. Its files equal a save's."""
     copies = [
         file.name
         for file in folder.iterdir()
@@ -95,7 +95,7 @@ def difference_from_0_1(
     base, revision, settings, template = _MODEL.validate_python(saved["model"])
     modalities = list(resolved.processor.modalities.values())
     present = resolved.description.base
-    if template != resolved.processor.prompter.tokenizer.chat_template or len(settings) != len(modalities):
+    if template != resolved.processor.prompt_builder.tokenizer.chat_template or len(settings) != len(modalities):
         return "`model` has changed"
     places = [(base, present.name), (revision, present.revision)]
     for values, modality in zip(settings, modalities, strict=True):
@@ -116,7 +116,8 @@ def difference_from_0_1(
         logger.warning("This run is from release 0.1 and extends a built-in modality, so its rows cannot be compared.")
         return None
     fingerprints = {
-        str(values["name"]): _fingerprint(one, values) for values, one in zip(settings, modalities, strict=True)
+        str(values["name"]): _fingerprint(modality, values)
+        for values, modality in zip(settings, modalities, strict=True)
     }
     is_same = saved["rows"] == rows_digest(data.training, fingerprints)
     return None if is_same else f"`rows` has changed, or an encoder {vouch}"

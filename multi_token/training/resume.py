@@ -35,7 +35,7 @@ from multi_token.settings.training import TrainSettings
 from multi_token.training import migrations
 from multi_token.training.data import Defaults, RunData
 from multi_token.training.migrations import defaults_of, half_moved_files
-from multi_token.training.trainable import LORA_SETTINGS, LearningRates, Plan
+from multi_token.training.trainable import LORA_SETTINGS, LearningRates, TrainableParts
 from multi_token.training.validation import Selection
 
 RUN_SETTINGS = "run_settings.json"
@@ -126,7 +126,7 @@ def _damage_without_hashes(checkpoint: Path) -> str | None:
 
 
 @dataclass(frozen=True)
-class Identity:
+class RunFingerprint:
     settings: Mapping[str, object]
     digests: Mapping[str, str]
     resolved: ResolvedModel
@@ -151,22 +151,22 @@ class Identity:
         return f"`{changed[0]}` has changed" if changed else None
 
 
-def identify_run(
+def fingerprint_run(
     settings: TrainSettings,
     arguments: TrainingArguments,
-    plan: Plan,
+    parts: TrainableParts,
     resolved: ResolvedModel,
     data: RunData,
     rates: LearningRates,
     selection: Selection,
-) -> Identity:
+) -> RunFingerprint:
     values = {
-        "trained": plan.summary(),
+        "trained": parts.summary(),
         "projector_learning_rate": rates.projector,
         "encoder_learning_rates": dict(rates.encoders),
-        "augment": {name: one.in_use() for name, one in data.augmentations.items()},
+        "augment": {name: augmentation.in_use() for name, augmentation in data.augmentations.items()},
         **settings.model_dump(include=_DECISIVE_SETTINGS),
-        **(settings.model_dump(include=set(LORA_SETTINGS)) if plan.lm == "lora" else {}),
+        **(settings.model_dump(include=set(LORA_SETTINGS)) if parts.lm == "lora" else {}),
         **({"distill_temperature": settings.distill_temperature} if settings.distill else {}),
         "dpo_beta": settings.dpo_beta if settings.objective == "dpo" else None,
         "dpo_sft_weight": settings.dpo_sft_weight if settings.objective == "dpo" else 0,
@@ -178,7 +178,7 @@ def identify_run(
     modalities = resolved.processor.modalities
     digests = {
         "base": path_digest(Path(name)) if Path(name).is_dir() else f"{name}@{revision}",
-        "chat_template": digest(resolved.processor.prompter.tokenizer.chat_template),
+        "chat_template": digest(resolved.processor.prompt_builder.tokenizer.chat_template),
         "modalities": digest([_modality_digest(modality) for modality in modalities.values()]),
         "rows": data.digest,
     }
@@ -186,7 +186,7 @@ def identify_run(
         digests["validation rows"] = data.evaluation_digest
     if settings.model_lora_path or settings.pretrained_projectors_path:
         digests["starting checkpoint"] = _weights_digest(resolved.description)
-    return Identity(values, digests, resolved, data)
+    return RunFingerprint(values, digests, resolved, data)
 
 
 def _modality_digest(modality: Modality) -> str:
@@ -230,7 +230,9 @@ class RunFolder:
             self._keep_finished_model()
         self.output.refuse_foreign([*CHECKPOINT_NAMES, LOSS_PLOT, TRAINER_STATE], self._model_files())
         numbered = [path for path in self.path.glob("checkpoint-*") if is_numbered(path)]
-        self.output.refuse_foreign([path.name for path in numbered], [one.name for one in saved_checkpoints(self.path)])
+        self.output.refuse_foreign(
+            [path.name for path in numbered], [save.name for save in saved_checkpoints(self.path)]
+        )
 
     def _model_files(self) -> list[str]:
         return own_files(self.path) or half_moved_files(self.path, saved_checkpoints(self.path))
@@ -258,9 +260,9 @@ class RunFolder:
                 return defaults_of(read_json_object(save / RUN_SETTINGS))
         return Defaults()
 
-    def resume_point(self, identity: Identity, asked: object) -> Path | None:
+    def resume_point(self, fingerprint: RunFingerprint, asked: object) -> Path | None:
         """The save to go on from. Refuses if the run would have to remove what is not ours."""
-        resume = self._find_resume_point(identity, asked)
+        resume = self._find_resume_point(fingerprint, asked)
         if resume is None:
             self._keep_finished_model()
         reached = read_json_object(resume / TRAINER_STATE)["global_step"] if resume else -1
@@ -269,11 +271,11 @@ class RunFolder:
             self.output.refuse_foreign([save.name], own_names(save))
         return resume
 
-    def _find_resume_point(self, identity: Identity, asked: object) -> Path | None:
+    def _find_resume_point(self, fingerprint: RunFingerprint, asked: object) -> Path | None:
         """Even with `overwrite` an unfinished run of the same settings goes on, so that no work is lost."""
         choice = str(asked).lower()
         if choice not in ("none", "true", "false"):
-            _check_same_run(Path(str(asked)), identity, insisting=True)
+            _check_same_run(Path(str(asked)), fingerprint, insisting=True)
             return Path(str(asked))
         if not (saved := self._unfinished_saves()):
             return None
@@ -291,7 +293,7 @@ class RunFolder:
         if not saved:
             return None
         try:
-            _check_same_run(saved[-1], identity, insisting=False)
+            _check_same_run(saved[-1], fingerprint, insisting=False)
         except MultiTokenError:
             if self.overwrite:
                 return None
@@ -323,14 +325,14 @@ class RunFolder:
                 yield save.name
 
 
-def _check_same_run(checkpoint: Path, identity: Identity, *, insisting: bool) -> None:
+def _check_same_run(checkpoint: Path, fingerprint: RunFingerprint, *, insisting: bool) -> None:
     if not (checkpoint / RUN_SETTINGS).is_file():
         raise MultiTokenError(
             f"{checkpoint} is not a mid-run checkpoint. To start from a model, use --model_lora_path."
         )
     if insisting and (damage := find_damage(checkpoint)):
         raise MultiTokenError(f"{checkpoint} is damaged: {damage}. Resume from an earlier one.")
-    if change := identity.difference(checkpoint, insisting=insisting):
+    if change := fingerprint.difference(checkpoint, insisting=insisting):
         raise MultiTokenError(
             f"{checkpoint} cannot be resumed, because {change}. Restore it, "
             "or start afresh with another --output_dir or with --overwrite_output_dir."

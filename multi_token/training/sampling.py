@@ -80,8 +80,8 @@ class EpochSampler(Sampler[int]):
         order = []
         start = 0
         for size, count in zip(self.rows.sizes, self.counts, strict=True):
-            own = range(start, start + size)
-            order += [*own] * (count // size) + shuffler.sample(own, count % size)
+            indices = range(start, start + size)
+            order += [*indices] * (count // size) + shuffler.sample(indices, count % size)
             start += size
         shuffler.shuffle(order)
         if not self.group_size:
@@ -194,7 +194,9 @@ def cut_validation(reports: Sequence[Report], fraction: float, seed: int) -> tup
     logger.info("%d of %d rows are held out for validation.", len(held_out), total)
     cut = [{record for dataset, record in held_out if dataset == index} for index in range(len(reports))]
     pairs = list(zip(reports, cut, strict=True))
-    return [report.only(set(report.good) - own) for report, own in pairs], [report.only(own) for report, own in pairs]
+    return [report.only(set(report.good) - held_out) for report, held_out in pairs], [
+        report.only(held_out) for report, held_out in pairs
+    ]
 
 
 def _in_turn(groups: list[_Group], counts: Counter[str | int]) -> list[tuple[float, _Group]]:
@@ -203,9 +205,9 @@ def _in_turn(groups: list[_Group], counts: Counter[str | int]) -> list[tuple[flo
     for group in groups:
         by_answer[min(group.answers, key=lambda answer: (counts[answer], answer))].append(group)
     turns = [
-        ((index + 0.5) / len(own) if index else 0, group)
-        for own in by_answer.values()
-        for index, group in enumerate(own)
+        ((index + 0.5) / len(records) if index else 0, group)
+        for records in by_answer.values()
+        for index, group in enumerate(records)
     ]
     return sorted(turns, key=lambda pair: pair[0])
 

@@ -20,7 +20,7 @@ from multi_token.modalities.encoder import Encoder, Tuning
 from multi_token.modalities.spliced import language_model_path
 from multi_token.model import MultimodalLM
 from multi_token.settings.training import TrainSettings
-from multi_token.training.config import Job
+from multi_token.training.config import TrainConfig
 
 logger = logging.getLogger(__name__)
 LORA_SETTINGS = {  # Ours -> peft's
@@ -35,7 +35,7 @@ _PREFERENCE_RATES = {"frozen": 1e-4, "lora": 2e-5, "full": 1e-6}
 
 
 @dataclass(frozen=True)
-class Plan:
+class TrainableParts:
     lm: Literal["frozen", "lora", "full"]
     projectors: frozenset[str]  # The modalities whose projector learns.
     new_projectors: frozenset[str]  # Those of them that start at random.
@@ -48,30 +48,30 @@ class Plan:
         return projectors if self.lm == "frozen" else [*projectors, f"LM ({self.lm})"]
 
 
-def make_plan(description: ModelDescription, settings: TrainSettings) -> Plan:
+def choose_trainable_parts(description: ModelDescription, settings: TrainSettings) -> TrainableParts:
     new, everything = description.untrained, description.modality_names
-    adds_a_sense = bool(new) and new != everything and not settings.pretrained_projectors_path
-    if settings.pretrain_projectors or (adds_a_sense and not settings.lora_enable):
-        plan = Plan("frozen", new if adds_a_sense else everything, new)
+    adds_a_modality = bool(new) and new != everything and not settings.pretrained_projectors_path
+    if settings.pretrain_projectors or (adds_a_modality and not settings.lora_enable):
+        parts = TrainableParts("frozen", new if adds_a_modality else everything, new)
     else:
-        plan = Plan("full" if settings.lora_enable is False else "lora", everything, new)
-    if plan.lm == "full" and ((settings.bits or 32) < 16 or settings.distill):
+        parts = TrainableParts("full" if settings.lora_enable is False else "lora", everything, new)
+    if parts.lm == "full" and ((settings.bits or 32) < 16 or settings.distill):
         raise MultiTokenError("--bits 8 or 4 and --distill need the base model frozen. Remove --lora_enable False.")
-    _warn_of_unused_settings(plan, description, settings)
-    return plan
+    _warn_of_unused_settings(parts, description, settings)
+    return parts
 
 
 def with_encoders(
-    plan: Plan, description: ModelDescription, encoders: Mapping[str, Encoder], asked: str | None
-) -> Plan:
+    parts: TrainableParts, description: ModelDescription, encoders: Mapping[str, Encoder], asked: str | None
+) -> TrainableParts:
     """An encoder learns as its own setting says, or else the flag, or else as it has before. Its projector must too."""
     learning: dict[str, Tuning] = {}
     for spec in description.modalities:
         encoder = encoders[spec.name]
         by_flag = asked if encoder.modality.networks() else None
-        tuning = spec.train_encoder or (by_flag or encoder.tuning if spec.name in plan.projectors else None)
-        if encoder.modality.learns_from_scratch and spec.name in plan.projectors:
-            tuning = None if tuning == "none" and spec.name not in plan.new_projectors else "full"
+        tuning = spec.train_encoder or (by_flag or encoder.tuning if spec.name in parts.projectors else None)
+        if encoder.modality.learns_from_scratch and spec.name in parts.projectors:
+            tuning = None if tuning == "none" and spec.name not in parts.new_projectors else "full"
         if tuning in ("lora", "full"):
             encoder.check_can_learn()
             learning[spec.name] = "lora" if tuning == "lora" else "full"
@@ -79,19 +79,19 @@ def with_encoders(
         raise MultiTokenError(
             "No modality that learns in this run has an encoder with weights. Remove --train_encoder."
         )
-    return replace(plan, encoders=learning, projectors=plan.projectors | learning.keys())
+    return replace(parts, encoders=learning, projectors=parts.projectors | learning.keys())
 
 
-def _warn_of_unused_settings(plan: Plan, description: ModelDescription, settings: TrainSettings) -> None:
+def _warn_of_unused_settings(parts: TrainableParts, description: ModelDescription, settings: TrainSettings) -> None:
     unused = sorted(LORA_SETTINGS.keys() & settings.model_fields_set)
-    if plan.lm == "lora" and description.adapter:
+    if parts.lm == "lora" and description.adapter:
         if description.adapter.holds_only_token_rows:
             return
         present = description.adapter.config
         unused = [name for name in unused if getattr(settings, name) != getattr(present, LORA_SETTINGS[name])]
     if settings.pretrain_projectors and settings.lora_enable:
         logger.warning("--pretrain_projectors leaves LoRA untrained, so no adapter is made. Remove it to train both.")
-    elif unused and (plan.lm != "lora" or description.adapter):
+    elif unused and (parts.lm != "lora" or description.adapter):
         logger.warning("No new adapter is made in this run, so these have no effect: %s.", ", ".join(unused))
 
 
@@ -105,25 +105,25 @@ def check_model_class(settings: TrainSettings, config: PreTrainedConfig) -> None
 
 
 @torch.no_grad()
-def with_end_token(plan: Plan, model: MultimodalLM) -> Plan:
+def with_end_token(parts: TrainableParts, model: MultimodalLM) -> TrainableParts:
     """A base model may never have learned its end of turn, which then has the same output row as its spare tokens.
 
     Nothing below that row could make the model stop, so the row must learn.
     """
-    prompter = model.processor.prompter
+    prompt_builder = model.processor.prompt_builder
     head = model.stock_lm.get_output_embeddings()
-    if plan.lm == "full" or not isinstance(head, nn.Linear) or not head.weight.is_floating_point():
-        return plan
-    tokenizer, rows = prompter.tokenizer, head.weight
-    spare = {*tokenizer.added_tokens_decoder, *range(len(tokenizer), len(rows))} - prompter.stop_ids
+    if parts.lm == "full" or not isinstance(head, nn.Linear) or not head.weight.is_floating_point():
+        return parts
+    tokenizer, rows = prompt_builder.tokenizer, head.weight
+    spare = {*tokenizer.added_tokens_decoder, *range(len(tokenizer), len(rows))} - prompt_builder.stop_ids
     others = rows[[token for token in spare if token < len(rows)]].float()
-    end = rows[prompter.end_of_turn_id].float()
+    end = rows[prompt_builder.end_of_turn_id].float()
     if not ((others - end).norm(dim=1) <= 0.05 * end.norm()).any():
-        return plan
+        return parts
     logger.info(
-        "The base has not learned %s, which ends an answer, so its rows learn too.", prompter.renderer.end_of_turn
+        "The base has not learned %s, which ends an answer, so its rows learn too.", prompt_builder.renderer.end_of_turn
     )
-    return replace(plan, end_token=True)
+    return replace(parts, end_token=True)
 
 
 def text_model_of(lm: PreTrainedModel) -> nn.Module:
@@ -131,22 +131,22 @@ def text_model_of(lm: PreTrainedModel) -> nn.Module:
     return lm if lm.config.get_text_config() is lm.config else lm.get_submodule(language_model_path(lm))
 
 
-def make_trainable(model: MultimodalLM, plan: Plan, settings: TrainSettings, resume: Path | None) -> None:
-    """Adds or merges the adapter, and leaves exactly the plan's parts requiring gradients."""
+def make_trainable(model: MultimodalLM, parts: TrainableParts, settings: TrainSettings, resume: Path | None) -> None:
+    """Adds or merges the adapter, and leaves exactly these parts requiring gradients."""
     present = Adapter.on(model.lm)
-    if plan.lm == "full" and model.has_adapter:
+    if parts.lm == "full" and model.has_adapter:
         model.lm = model.lm.merge_and_unload()
-    elif plan.lm == "lora" and (present is None or present.holds_only_token_rows):
+    elif parts.lm == "lora" and (present is None or present.holds_only_token_rows):
         config = _lora_config(model, settings, resume)
         config.trainable_token_indices = present.config.trainable_token_indices if present else None
         _change_adapter(model, config, keep=lambda name: "lora_" not in name)
-    if plan.end_token:
+    if parts.end_token:
         # With the LM frozen, peft still needs a LoRA layer beside the rows. It stays at zero.
         idle = settings.model_copy(update={"lora_r": 1, "use_dora": False})
         config = copy.deepcopy(model.lm.active_peft_config) if model.has_adapter else _lora_config(model, idle, resume)
         config.trainable_token_indices = _end_token_rows(model)
         _change_adapter(model, config, keep=lambda _: True)
-    set_learning(model, plan)
+    set_learning(model, parts)
 
 
 def _lora_config(model: MultimodalLM, settings: TrainSettings, resume: Path | None) -> LoraConfig:
@@ -165,7 +165,9 @@ def _end_token_rows(model: MultimodalLM) -> dict[str, list[int]]:
     lm = model.stock_lm
     table, head = lm.get_input_embeddings(), lm.get_output_embeddings()
     layers = [table] if head.weight is table.weight else [table, head]
-    return {name: [model.processor.prompter.end_of_turn_id] for name, layer in lm.named_modules() if layer in layers}
+    return {
+        name: [model.processor.prompt_builder.end_of_turn_id] for name, layer in lm.named_modules() if layer in layers
+    }
 
 
 def _change_adapter(model: MultimodalLM, config: LoraConfig, *, keep: Callable[[str], bool]) -> None:
@@ -176,7 +178,7 @@ def _change_adapter(model: MultimodalLM, config: LoraConfig, *, keep: Callable[[
     if present:
         weights = get_peft_model_state_dict(model.lm, save_embedding_layers=False)
         set_peft_model_state_dict(
-            model.lm, weights | {name: one for name, one in present.weights.items() if keep(name)}
+            model.lm, weights | {name: weight for name, weight in present.weights.items() if keep(name)}
         )
 
 
@@ -199,26 +201,26 @@ def _lora_targets(lm: PreTrainedModel, asked: list[str]) -> list[str] | str:
     return targets
 
 
-def set_learning(model: MultimodalLM, plan: Plan) -> None:
+def set_learning(model: MultimodalLM, parts: TrainableParts) -> None:
     for name, weight in model.lm.named_parameters():
-        in_adapter = is_adapter_weight(name) if plan.lm == "lora" else plan.end_token and is_token_row(name)
-        weight.requires_grad = plan.lm == "full" or in_adapter
+        in_adapter = is_adapter_weight(name) if parts.lm == "lora" else parts.end_token and is_token_row(name)
+        weight.requires_grad = parts.lm == "full" or in_adapter
     for name, projector in model.named_projectors().items():
-        projector.requires_grad_(name in plan.projectors)
+        projector.requires_grad_(name in parts.projectors)
     for name, encoder in model.processor.encoders.items():
-        encoder.set_learning(plan.encoders.get(name))
+        encoder.set_learning(parts.encoders.get(name))
     if model.has_adapter:  # peft goes by this when it switches an adapter back on.
-        model.lm.active_peft_config.inference_mode = plan.lm != "lora"
+        model.lm.active_peft_config.inference_mode = parts.lm != "lora"
 
 
-def plan_to_go_on(description: ModelDescription) -> Plan:
+def parts_to_go_on(description: ModelDescription) -> TrainableParts:
     """What a user's own loop would train: new projectors if there are any, or else what the checkpoint holds."""
     if new := description.untrained:
-        return Plan("frozen", new, new)
+        return TrainableParts("frozen", new, new)
     stored = description.modality_names - description.base_projectors or description.modality_names
     if description.adapter:
-        return Plan("lora", stored, new)
-    return Plan("full" if description.weights_folder else "frozen", stored, new)
+        return TrainableParts("lora", stored, new)
+    return TrainableParts("full" if description.weights_folder else "frozen", stored, new)
 
 
 @dataclass(frozen=True)
@@ -229,23 +231,25 @@ class LearningRates:
     encoders: Mapping[str, float]
 
 
-def default_rate(plan: Plan, settings: TrainSettings) -> float:
-    return (_PREFERENCE_RATES if settings.objective == "dpo" else _RATES)[plan.lm]
+def default_rate(parts: TrainableParts, settings: TrainSettings) -> float:
+    return (_PREFERENCE_RATES if settings.objective == "dpo" else _RATES)[parts.lm]
 
 
-def learning_rates(job: Job, plan: Plan, resolved: ResolvedModel, arguments: TrainingArguments) -> LearningRates:
-    projector, encoders = _projector_rate(job, plan, arguments), {}
-    for name, tuning in plan.encoders.items():
+def learning_rates(
+    config: TrainConfig, parts: TrainableParts, resolved: ResolvedModel, arguments: TrainingArguments
+) -> LearningRates:
+    projector, encoders = _projector_rate(config, parts, arguments), {}
+    for name, tuning in parts.encoders.items():
         usual = projector if resolved.processor.modalities[name].learns_from_scratch else _ENCODER_RATES[tuning]
-        encoders[name] = job.settings.encoder_learning_rate or usual
-    if job.settings.encoder_learning_rate and not encoders:
+        encoders[name] = config.settings.encoder_learning_rate or usual
+    if config.settings.encoder_learning_rate and not encoders:
         logger.warning("No encoder learns in this run, so --encoder_learning_rate has no effect. See --train_encoder.")
     return LearningRates(projector, encoders)
 
 
-def _projector_rate(job: Job, plan: Plan, arguments: TrainingArguments) -> float:
-    if job.settings.projector_learning_rate:
-        return job.settings.projector_learning_rate
-    if plan.new_projectors and "learning_rate" not in job.trainer_flags:
+def _projector_rate(config: TrainConfig, parts: TrainableParts, arguments: TrainingArguments) -> float:
+    if config.settings.projector_learning_rate:
+        return config.settings.projector_learning_rate
+    if parts.new_projectors and "learning_rate" not in config.trainer_flags:
         return NEW_PROJECTOR_RATE
     return arguments.learning_rate

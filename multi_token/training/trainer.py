@@ -37,13 +37,13 @@ from multi_token.loading.builder import load_projector
 from multi_token.loading.description import ModelDescription, is_adapter_weight, is_token_row
 from multi_token.model import MultimodalLM
 from multi_token.training import resume
-from multi_token.training.config import Job, data_seed, rows_a_step
+from multi_token.training.config import TrainConfig, data_seed, rows_a_step
 from multi_token.training.data import RunData
 from multi_token.training.distributed import enable_fsdp_on_cpu, gather_weights, is_sharded
 from multi_token.training.objectives import Preference, TrainingBatch, choose_objective
-from multi_token.training.resume import Identity, RunFolder
+from multi_token.training.resume import RunFingerprint, RunFolder
 from multi_token.training.sampling import CheckedRows, EpochSampler
-from multi_token.training.trainable import NEW_PROJECTOR_RATE, LearningRates, Plan
+from multi_token.training.trainable import NEW_PROJECTOR_RATE, LearningRates, TrainableParts
 from multi_token.training.validation import Entry, Selection, Validator, plot_losses
 
 logger = logging.getLogger(__name__)
@@ -51,11 +51,11 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Run:
-    job: Job
-    plan: Plan
+    config: TrainConfig
+    parts: TrainableParts
     data: RunData
     outcome: ModelDescription  # Of the model that its checkpoints hold.
-    identity: Identity
+    fingerprint: RunFingerprint
     rates: LearningRates
     selection: Selection
     folder: RunFolder
@@ -102,7 +102,7 @@ class SavingTrainer(compat.TrainerHooks, Trainer):
 
     def __init__(self, model: MultimodalLM, arguments: TrainingArguments, run: Run, **options: object) -> None:
         self.multimodal, self.run = model, run
-        self.objective = choose_objective(model, run.job.settings, arguments)
+        self.objective = choose_objective(model, run.config.settings, arguments)
         super().__init__(model, arguments, **options)
         self.output = Path(arguments.output_dir)
         # Trainer would remove saves by its own rule, and leave half of one if it were killed.
@@ -118,7 +118,7 @@ class SavingTrainer(compat.TrainerHooks, Trainer):
 
     def _validation_at(self, step: int | None) -> Entry | None:
         return next(
-            (one for one in self.run.selection.validations(self.state.log_history) if one["step"] == step), None
+            (entry for entry in self.run.selection.validations(self.state.log_history) if entry["step"] == step), None
         )
 
     def note_best(self) -> bool:
@@ -147,7 +147,7 @@ class SavingTrainer(compat.TrainerHooks, Trainer):
         history = [entry for entry in self.state.log_history if entry["step"] <= step]
         last = {key: value for entry in history for key, value in entry.items() if key == "loss" or "eval_" in key}
         steps = {"steps": step, **({"steps_run": self.state.global_step} if step < self.state.global_step else {})}
-        settings = {key: value for key, value in self.run.identity.settings.items() if value}
+        settings = {key: value for key, value in self.run.fingerprint.settings.items() if value}
         facts = {**steps, **last, "datasets": self.run.data.names, **settings}
         return render_card(self.multimodal, self.run.outcome, facts, picture=picture)
 
@@ -200,7 +200,7 @@ class SavingTrainer(compat.TrainerHooks, Trainer):
                     if isinstance(callback, ExportableState):
                         self.state.stateful_callbacks[type(callback).__name__] = callback.state()
                 self.state.save_to_json(str(staging / "trainer_state.json"))
-                (staging / resume.RUN_SETTINGS).write_text(self.run.identity.to_json())
+                (staging / resume.RUN_SETTINGS).write_text(self.run.fingerprint.to_json())
                 if isinstance(self.objective, Preference):
                     (staging / resume.REFERENCE).write_text(json.dumps(self.objective.reference))
                 self.run.folder.publish_save(parent, step, most=self.kept_saves, best=self.state.best_global_step)
@@ -215,13 +215,13 @@ class SavingTrainer(compat.TrainerHooks, Trainer):
         for name, tuned in read_tuned_encoders(folder, manifest).items():
             self.multimodal.processor.encoders[name].load(tuned)
         projectors = load_file(folder / PROJECTORS)
-        for name in self.run.plan.projectors:
+        for name in self.run.parts.projectors:
             load_projector(self.multimodal.named_projectors()[name], name, projectors)
-        if self.run.plan.lm == "lora" or self.run.plan.end_token:
+        if self.run.parts.lm == "lora" or self.run.parts.end_token:
             set_peft_model_state_dict(
                 self.multimodal.lm, load_file(folder / ADAPTER), self.multimodal.lm.active_adapter
             )
-        elif self.run.plan.lm == "full":  # Through transformers, which may store weights under other names.
+        elif self.run.parts.lm == "full":  # Through transformers, which may store weights under other names.
             lm = self.multimodal.lm
             saved = type(lm).from_pretrained(folder / WEIGHTS_FOLDER, dtype=lm.dtype).state_dict()
             if not self.is_fsdp_enabled:
@@ -280,7 +280,7 @@ class _AtTheStart(TrainerCallback):
 
 class MultimodalTrainer(SavingTrainer):
     def __init__(self, model: MultimodalLM, arguments: TrainingArguments, run: Run) -> None:
-        self.packer = Packer(model, packing=run.job.settings.packing)
+        self.packer = Packer(model, packing=run.config.settings.packing)
         self.interruption = SaveOnSignal()
         super().__init__(
             model,
@@ -289,7 +289,7 @@ class MultimodalTrainer(SavingTrainer):
             data_collator=_collate,
             train_dataset=run.data.training,
             eval_dataset=run.data.evaluation,
-            callbacks=[self.interruption, _AtTheStart(self._begin), *run.job.callbacks],
+            callbacks=[self.interruption, _AtTheStart(self._begin), *run.config.callbacks],
         )
         self.model_accepts_loss_kwargs = True  # `compute_loss` divides by the whole step's count itself.
 
@@ -307,7 +307,7 @@ class MultimodalTrainer(SavingTrainer):
         needs_no_padding = size == 1 or self.packer.usually_packs(rows.lengths, size)
         return EpochSampler(
             rows,
-            self.run.job.dataset_weights,
+            self.run.config.dataset_weights,
             seed=data_seed(self.args),
             epoch=lambda: int(self.state.epoch or 0),
             group_size=None if needs_no_padding else size * self.args.world_size,
@@ -323,7 +323,7 @@ class MultimodalTrainer(SavingTrainer):
             apart = [
                 ([*self.multimodal.projectors.parameters()], rates.projector),
                 *(([*encoders[name].parameters()], rate) for name, rate in rates.encoders.items()),
-                (rows if self.run.plan.end_token else [], max(rates.projector, NEW_PROJECTOR_RATE)),
+                (rows if self.run.parts.end_token else [], max(rates.projector, NEW_PROJECTOR_RATE)),
             ]
             owner = {id(weight): index for index, (weights, _) in enumerate(apart) for weight in weights}
             groups, optimizer.param_groups = optimizer.param_groups, []

@@ -20,14 +20,14 @@ from multi_token.evaluation.evaluate import questions
 from multi_token.evaluation.metrics import TEXT_SCORES, Comparison
 from multi_token.evaluation.predictions import Predictor
 from multi_token.inference.completion import Completion
-from multi_token.inference.engine import advance
-from multi_token.inference.frontend import Responder
+from multi_token.inference.engine import sample_and_verify
+from multi_token.inference.frontend import EngineFrontend
 from multi_token.inference.sampler import Sampler
 from multi_token.inputs.collation import pad_left
 from multi_token.model import MultimodalLM
 from multi_token.settings.sampling import SamplingOptions
 from multi_token.settings.serving import EngineSettings
-from multi_token.training.config import Job, is_on, rows_a_step
+from multi_token.training.config import TrainConfig, is_on, rows_a_step
 from multi_token.training.distributed import is_sharded
 from multi_token.training.objectives import Objective, Preference, TrainingBatch
 from multi_token.training.sampling import CheckedRows
@@ -66,9 +66,9 @@ class Selection:
         return self.score(entry) if self.greater_is_better else -self.score(entry)
 
 
-def choose_selection(job: Job, arguments: TrainingArguments) -> Selection:
+def choose_selection(config: TrainConfig, arguments: TrainingArguments) -> Selection:
     """Also tells `arguments`, which transformers' own callbacks read."""
-    settings, given = job.settings, job.trainer_flags
+    settings, given = config.settings, config.trainer_flags
     metric = (arguments.metric_for_best_model or "loss").removeprefix("eval_")
     known = ["loss", *(["preference_accuracy"] if settings.objective == "dpo" else []), *TEXT_SCORES]
     if metric not in known:
@@ -81,7 +81,7 @@ def choose_selection(job: Job, arguments: TrainingArguments) -> Selection:
             f"--metric_for_best_model {metric} needs generated answers. Remove --prediction_loss_only."
         )
     chooses = bool(settings.validation_fraction or settings.early_stopping_patience or metric != "loss")
-    if chooses and (not job.validates or arguments.eval_strategy == "no"):
+    if chooses and (not config.validates or arguments.eval_strategy == "no"):
         raise MultiTokenError(
             "Choosing the best model needs validation: --validation_fraction or --eval_dataset_path, "
             "and no --eval_strategy no."
@@ -94,11 +94,11 @@ def choose_selection(job: Job, arguments: TrainingArguments) -> Selection:
     return Selection(metric, is_greater, settings.early_stopping_patience, keeps_best)
 
 
-def space_validations(job: Job, selection: Selection, arguments: TrainingArguments, rows: int) -> None:
+def space_validations(config: TrainConfig, selection: Selection, arguments: TrainingArguments, rows: int) -> None:
     """Where the model is chosen by them, so often that they take about a third of the time."""
-    settings = job.settings  # Without these flags, as in release 0.1, a validation comes with each save.
+    settings = config.settings  # Without these flags, as in release 0.1, a validation comes with each save.
     chooses = settings.validation_fraction or selection.patience or selection.metric != "loss"
-    if chooses and not {"eval_steps", "save_steps"} & job.trainer_flags.keys():
+    if chooses and not {"eval_steps", "save_steps"} & config.trainer_flags.keys():
         arguments.eval_steps = _FEWEST_STEPS * math.ceil(2 * rows / rows_a_step(arguments) / _FEWEST_STEPS)
 
 
@@ -132,8 +132,8 @@ class Validator:
             measured = {name: value.item() for name, value in objective.measure(self.wrapped, batch).items()}
             sums.update({**measured, "count": batch["count"]} if share else {})
         totals = Counter[str]()
-        for own in gather_object([sums]):
-            totals.update(own)
+        for rank_sums in gather_object([sums]):
+            totals.update(rank_sums)
         count = totals.pop("count")
         return {name: total / count for name, total in totals.items()}
 
@@ -160,8 +160,8 @@ class Validator:
 
     def _answer_in_an_engine(self, rows: list[Row], options: SamplingOptions) -> Iterator[tuple[int, str]]:
         size = self.arguments.per_device_eval_batch_size
-        responder = Responder(self.model, EngineSettings.parse({"max_batch_size": size}))
-        predictor = Predictor(responder, options, batch_size=size)
+        frontend = EngineFrontend(self.model, EngineSettings.parse({"max_batch_size": size}))
+        predictor = Predictor(frontend, options, batch_size=size)
         share = range(self.arguments.process_index, len(rows), self.arguments.world_size)
         for data, group in itertools.groupby(share, lambda index: rows[index][0]):
             indices = list(group)
@@ -177,7 +177,7 @@ class Validator:
     def _completion(self, data: Conversations, record: int, options: SamplingOptions) -> Completion:
         prompt = data.prompt(*next(questions(data, [record])))
         (prompt,) = self.model.processor.encode([prompt], data.store, frozen_only=True)
-        return Completion(prompt, Sampler(options), data.processor.prompter, context=data.processor.context)
+        return Completion(prompt, Sampler(options), data.processor.prompt_builder, context=data.processor.context)
 
     @torch.no_grad()
     def _decode(self, completions: list[Completion]) -> None:
@@ -192,7 +192,7 @@ class Validator:
             positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
             output = self.wrapped(ids, mask, positions, spans=spans, cache=cache, use_cache=True, logits_to_keep=1)
             if running := [index for index, completion in enumerate(completions) if not completion.finish_reason]:
-                advance({completions[index]: [] for index in running}, output.logits[running, -1])
+                sample_and_verify({completions[index]: [] for index in running}, output.logits[running, -1])
             ids = ids.new_tensor([completion.tokens[-1:] or [0] for completion in completions])
             mask = torch.cat([mask, torch.ones_like(ids)], 1)
 

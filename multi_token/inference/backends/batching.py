@@ -8,8 +8,8 @@ import torch
 from multi_token.errors import MultiTokenError
 from multi_token.inference.block_manager import BLOCK_SIZE, BlockManager
 from multi_token.inference.completion import Completion
-from multi_token.inference.engine import Engine, advance
-from multi_token.inference.model_runner import Feed, Runner
+from multi_token.inference.engine import Engine, sample_and_verify
+from multi_token.inference.model_runner import ModelRunner, SequenceInput
 from multi_token.inference.scheduler import Scheduler, Sequence, Step
 from multi_token.inputs.prompt import Span
 from multi_token.loading import hardware
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 class BatchingEngine(Engine):
     name = "batching"
 
-    def __init__(self, runner: Runner, settings: EngineSettings) -> None:
+    def __init__(self, runner: ModelRunner, settings: EngineSettings) -> None:
         super().__init__(runner.model)
         self.runner, self.store, self.settings = runner, runner.store, settings
         block_bytes = self.store.bytes_per_block()
@@ -87,9 +87,11 @@ class BatchingEngine(Engine):
         except Exception as error:
             return self._start_over(error)
         try:
-            logits = self.runner.forward([self._feed_of(sequence, step) for sequence in step.ids])
-            if drafts := {one.completion: step.drafts[one] for one in step.ids if one in step.drafts}:
-                advance(drafts, logits)
+            logits = self.runner.forward([self._input_of(sequence, step) for sequence in step.ids])
+            if drafts := {
+                sequence.completion: step.drafts[sequence] for sequence in step.ids if sequence in step.drafts
+            }:
+                sample_and_verify(drafts, logits)
         except Exception as error:
             for sequence, ids in step.ids.items():
                 if len(step.ids) > 1:  # Alone, only the one at fault fails.
@@ -102,13 +104,18 @@ class BatchingEngine(Engine):
             if sequence in step.drafts:
                 self._after_sampling(sequence)
 
-    def _feed_of(self, sequence: Sequence, step: Step) -> Feed:
+    def _input_of(self, sequence: Sequence, step: Step) -> SequenceInput:
         draft = step.drafts.get(sequence)
-        table = [block.index for block in sequence.table]
+        block_table = [block.index for block in sequence.block_table]
         spans = [span for span in self._projected[sequence] if span["start"] + span["length"] > sequence.cached]
         scored = 0 if draft is None else 1 + len(draft)
-        return Feed(
-            table, sequence.cached, step.ids[sequence] + (draft or []), spans, scored, sequence.completion.checkpoint
+        return SequenceInput(
+            block_table,
+            sequence.cached,
+            step.ids[sequence] + (draft or []),
+            spans,
+            scored,
+            sequence.completion.checkpoint,
         )
 
     def _after_sampling(self, sequence: Sequence) -> None:
@@ -119,7 +126,7 @@ class BatchingEngine(Engine):
             is_first = len(sequence.keys) == len(completion.prompt.ids)
             sequence.catch_up()
             if is_first or completion.finish_reason or sequence.cached // BLOCK_SIZE > full_blocks:
-                self.scheduler.blocks.publish(sequence.table, sequence.keys, sequence.cached)
+                self.scheduler.blocks.publish(sequence.block_table, sequence.keys, sequence.cached)
         if completion.finish_reason:
             self._end(sequence)
 
@@ -136,7 +143,7 @@ class BatchingEngine(Engine):
         for sequence in self.scheduler.running.copy():
             if len(sequence.completion.prompt.ids) + sequence.completion.budget > held * BLOCK_SIZE:
                 self._end(sequence, error)
-            sequence.table, sequence.cached = [], 0
+            sequence.block_table, sequence.cached = [], 0
         self.scheduler.blocks = BlockManager(held, self.max_idle)
 
     def _end(self, sequence: Sequence, error: Exception | None = None) -> None:
@@ -145,7 +152,7 @@ class BatchingEngine(Engine):
         self._projected.pop(sequence, None)
 
 
-def _half_of_free_memory(runner: Runner) -> float:
+def _half_of_free_memory(runner: ModelRunner) -> float:
     """On the device that is fullest for its share of the layers."""
     places = [rows.device for rows in runner.store.layers.values()]
     return min(hardware.free_memory(device) / 2 * len(places) / places.count(device) for device in set(places))

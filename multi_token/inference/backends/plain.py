@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from multi_token.inference.completion import Completion
-from multi_token.inference.engine import Engine, advance
+from multi_token.inference.engine import Engine, sample_and_verify
 from multi_token.inference.lora import routing_of
 from multi_token.inputs.collation import pad_left
 from multi_token.model import MultimodalLM
@@ -20,7 +20,7 @@ def complete(model: MultimodalLM, completion: Completion) -> None:
         if completion.cancelled:
             completion.abort()
         if not completion.finish_reason:  # On MPS transformers notices the end only a step later.
-            advance({completion: []}, logits)
+            sample_and_verify({completion: []}, logits)
         forced = torch.full_like(logits, -torch.inf)
         forced[0, completion.tokens[-1] if completion.tokens else 0] = 0
         return forced

@@ -58,28 +58,30 @@ class VllmEngine(Engine):
 
     name, follows_grammars = "vllm", False
 
-    def __init__(self, view: MultimodalLM, settings: EngineSettings, *, has_own_weights: bool) -> None:
-        super().__init__(view)
+    def __init__(self, model: MultimodalLM, settings: EngineSettings, *, has_own_weights: bool) -> None:
+        super().__init__(model)
         if not str(settings.vllm_url).startswith(("http://", "https://")):
             raise MultiTokenError("--vllm_url must start with http:// or https://.")
         self.url = str(settings.vllm_url).rstrip("/").removesuffix("/v1") + "/v1/completions"
         self.timeout = settings.vllm_timeout
         self._client = httpx.Client(timeout=self.timeout, limits=httpx.Limits(max_keepalive_connections=0))
         if has_own_weights:
-            self._check_weights(view)
-        view.lm = _EmbeddingsOnly(copy.deepcopy(view.get_input_embeddings()).to("cpu", torch.float32))
+            self._check_weights(model)
+        model.lm = _EmbeddingsOnly(copy.deepcopy(model.get_input_embeddings()).to("cpu", torch.float32))
         self._relays = ThreadPoolExecutor(settings.max_batch_size, "vllm")
 
     @torch.no_grad()
-    def _check_weights(self, view: MultimodalLM) -> None:
+    def _check_weights(self, model: MultimodalLM) -> None:
         """vLLM's next-token probabilities must be those of our LM, and nearer to them than to its base's."""
         gaps, gaps_to_base = [], []
-        for question in (*_PROBES, *view.processor.questions.values()):
-            ids = torch.tensor([view.processor.prompter.question([Turn("user", [question])]).ids], device=view.device)
-            theirs = self._likeliest_tokens(view.get_input_embeddings()(ids)[0])
-            gaps.append(_gap(view, ids, theirs))
-            with view.lm.disable_adapter() if view.has_adapter else contextlib.nullcontext():
-                gaps_to_base.append(_gap(view, ids, theirs) if view.has_adapter else math.inf)
+        for question in (*_PROBES, *model.processor.questions.values()):
+            ids = torch.tensor(
+                [model.processor.prompt_builder.question([Turn("user", [question])]).ids], device=model.device
+            )
+            theirs = self._likeliest_tokens(model.get_input_embeddings()(ids)[0])
+            gaps.append(_gap(model, ids, theirs))
+            with model.lm.disable_adapter() if model.has_adapter else contextlib.nullcontext():
+                gaps_to_base.append(_gap(model, ids, theirs) if model.has_adapter else math.inf)
         if not (statistics.fmean(gaps) <= _TOLERANCE and sum(gaps) <= sum(gaps_to_base)):
             raise MultiTokenError(f"The vLLM server at {self.url} runs other weights than this model's. {_CURE}")
 
