@@ -13,7 +13,7 @@ import multi_token
 from multi_token.inputs import collation
 from multi_token.inputs.messages import parse_conversation
 from multi_token.media.source import Access
-from multi_token.training.objectives import distillation
+from multi_token.training.objectives.distill import distillation
 
 SEEN = ["Repeat this word: {}", "Write a sentence with the number {}", "Count up from {}", "Which word is this: {}"]
 UNSEEN = [
@@ -69,7 +69,9 @@ def main(data: Path, work: Path) -> None:
     varied = write_rows(work / "varied.jsonl", rows_for(clips, SEEN)[0])
     for name in ("cross_entropy", "distill"):
         models[name] = work / name
-        multi_token.train(rows=varied, **base, distill=name == "distill", output_dir=models[name])
+        multi_token.train(
+            rows=varied, **base, objective="distill" if name == "distill" else "sft", output_dir=models[name]
+        )
     spoken, written = rows_for(chooser.sample(read_rows(data / "digits/test.jsonl"), 120), UNSEEN)
     for name, model in models.items():
         agreement = score([answer_of(row) for row in written], answers(model, spoken))

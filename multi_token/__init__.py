@@ -13,13 +13,18 @@ if TYPE_CHECKING:
     from multi_token.api.serving import serve
     from multi_token.api.training import check_data, train
     from multi_token.checkpoints.hub import zoo
+    from multi_token.evaluation.metrics import register_metric
     from multi_token.modalities.base import Modality
     from multi_token.modalities.registry import register_modality
+    from multi_token.projectors.base import Projector, register_projector
+    from multi_token.training.objectives.base import Objective, register_objective
 
 __all__ = [
     "Modality",
     "Model",
     "MultiTokenError",
+    "Objective",
+    "Projector",
     "TrainingInterrupted",
     "check_data",
     "create",
@@ -27,7 +32,10 @@ __all__ = [
     "export",
     "load",
     "predict",
+    "register_metric",
     "register_modality",
+    "register_objective",
+    "register_projector",
     "serve",
     "train",
     "upload",
@@ -43,6 +51,9 @@ _HOMES = {
     "checkpoints.hub": ["zoo"],
     "modalities.base": ["Modality"],
     "modalities.registry": ["register_modality"],
+    "evaluation.metrics": ["register_metric"],
+    "projectors.base": ["Projector", "register_projector"],
+    "training.objectives.base": ["Objective", "register_objective"],
 }
 
 

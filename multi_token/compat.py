@@ -144,14 +144,6 @@ def attention_name(lm: "PreTrainedModel") -> str:
     return lm.config._attn_implementation
 
 
-@functools.cache
-def selects_logits_by_mask() -> bool:
-    """Whether `logits_to_keep` may be a mask over the batch, and not only a list of columns."""
-    from transformers import modeling_utils
-
-    return hasattr(modeling_utils, "slice_logits_to_keep")
-
-
 def frame_counter(encoder: "PreTrainedModel") -> Callable[[Tensor], Tensor]:
     """From numbers of samples to the numbers of frames that wav2vec2 or its kin makes of them. Holds no weights."""
     return functools.partial(type(encoder)._get_feat_extract_output_lengths, SimpleNamespace(config=encoder.config))
@@ -169,7 +161,7 @@ class TrainerHooks(Trainer):
     replace `save_optimizer` and `load_optimizer`.
     """
 
-    def _get_train_sampler(self, train_dataset: object = None) -> torch.utils.data.Sampler[int]:
+    def _get_train_sampler(self, train_dataset: object = None) -> torch.utils.data.Sampler:
         return self.train_sampler()
 
     def _save_checkpoint(self, model: nn.Module, trial: object) -> None:

@@ -1,6 +1,7 @@
 """The wrapper around a stock language model, and the splice."""
 
 import inspect
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import cast
 
@@ -33,9 +34,7 @@ class MultimodalLM(compat.WrapsStockModel, PreTrainedModel, GenerationMixin):
         self.processor = processor
         stop_ids = sorted(processor.prompt_builder.stop_ids)
         self.generation_config = GenerationConfig(eos_token_id=stop_ids, pad_token_id=stop_ids[0])
-        arguments = inspect.signature(self.stock_lm.forward).parameters
-        self._cache_argument = "cache" if "cache" in arguments else "past_key_values"
-        self._selects_logits = "logits_to_keep" in arguments
+        self._selects_logits = "logits_to_keep" in inspect.signature(self.stock_lm.forward).parameters
         self.shard_like(self.stock_lm)
         self.training = False
 
@@ -75,8 +74,14 @@ class MultimodalLM(compat.WrapsStockModel, PreTrainedModel, GenerationMixin):
             if not modality_spans and not self.training:
                 continue
             inputs = [features[span["media"]["key"]][span["first_row"] : span["last_row"]] for span in modality_spans]
-            outputs = projector(inputs or [projector.blank_item()])
-            for span, embeddings in zip(modality_spans, outputs, strict=False):
+            weight = next(itertools.chain(projector.parameters(), projector.buffers(), self.parameters()))
+            outputs = projector([item.to(weight.device, weight.dtype) for item in inputs or [projector.blank_item()]])
+            for span, embeddings in zip(modality_spans, outputs[: len(inputs)], strict=True):
+                if embeddings.shape != (expected := (span["length"], projector.hidden_size)):
+                    raise MultiTokenError(
+                        f"The projector of {name} gave tokens of shape {tuple(embeddings.shape)}, "
+                        f"but its count_tokens and hidden_size promise {expected}."
+                    )
                 span["embeddings"] = embeddings
             zeros.append(outputs[0].sum() * 0)
         if self.training:
@@ -117,7 +122,6 @@ class MultimodalLM(compat.WrapsStockModel, PreTrainedModel, GenerationMixin):
         position_ids: Tensor | None = None,
         spans: Spans = (),
         cache: Cache | None = None,
-        past_key_values: Cache | None = None,
         labels: Tensor | None = None,
         logits_to_keep: int | Tensor = 0,
         logits_at: Tensor | None = None,
@@ -127,29 +131,34 @@ class MultimodalLM(compat.WrapsStockModel, PreTrainedModel, GenerationMixin):
 
         With `logits_at`, indices into the flattened batch, the logits are (len(logits_at), vocabulary).
         """
-        cache = past_key_values if cache is None else cache  # transformers has used both names.
         # An empty cache is truthy and not None: only its length tells where this pass starts.
         past_length = 0 if cache is None or not any(spans) else int(cache.get_seq_length())
         embeddings, labels = self.prepare_inputs_labels_for_multimodal(input_ids, spans, past_length, labels)
         if cache is not None:
-            kwargs[self._cache_argument] = cache
+            kwargs["cache"] = cache
         if logits_at is not None:
             kwargs["use_cache"] = False
-            logits_to_keep, logits_at = self._narrow_logits(input_ids, logits_at)
-        if self._selects_logits:
-            kwargs["logits_to_keep"] = logits_to_keep
-        output = self.lm(
-            inputs_embeds=embeddings, attention_mask=attention_mask, position_ids=position_ids, labels=labels, **kwargs
+            logits_to_keep, logits_at = self._select_logits(input_ids, logits_at)
+        output = self.run_lm(
+            embeddings, position_ids, logits_to_keep, attention_mask=attention_mask, labels=labels, **kwargs
         )
         if logits_at is not None:
             output.logits = output.logits.flatten(0, -2)[logits_at]
         return output
 
-    def _narrow_logits(self, input_ids: Tensor, places: Tensor) -> tuple[int | Tensor, Tensor]:
+    def run_lm(
+        self, embeddings: Tensor, position_ids: Tensor | None, logits_to_keep: int | Tensor, **kwargs: object
+    ) -> ModelOutput:
+        """The one call of the language model, for training, `generate` and the engine."""
+        if self._selects_logits:
+            kwargs["logits_to_keep"] = logits_to_keep
+        return self.lm(inputs_embeds=embeddings, position_ids=position_ids, **kwargs)
+
+    def _select_logits(self, input_ids: Tensor, places: Tensor) -> tuple[int | Tensor, Tensor]:
         """The least that the LM can be asked for, and where `places` lie in what it returns."""
         if not self._selects_logits:
             return 0, places
-        if compat.selects_logits_by_mask() and len(input_ids) > 1:
+        if len(input_ids) > 1:
             wanted, order = places.unique(return_inverse=True)
             mask = torch.zeros(input_ids.numel(), dtype=torch.bool, device=input_ids.device)
             mask.index_fill_(0, wanted, True)
@@ -176,7 +185,7 @@ class MultimodalLM(compat.WrapsStockModel, PreTrainedModel, GenerationMixin):
             raise MultiTokenError(
                 "These rows end in an answer, so there is nothing to generate. Leave the answers out."
             )
-        cache = options.get("cache", options.get("past_key_values"))
+        cache = options.get("cache")
         drafting = options.get("prompt_lookup_num_tokens") or options.get("assistant_model") is not None
         if drafting and isinstance(cache, Cache) and cache.get_seq_length():
             raise MultiTokenError("transformers decodes wrongly with both a warm cache and drafts. Use one of them.")

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Lint, types, layers, the tests, the model tests on an older transformers, and the wheel.
+# Lint, types, layers, and the tests. Arguments go to pytest, such as: -m "not slow"
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 cd "$root"
@@ -8,11 +8,5 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports --no-cache
-
-# The last release that calls its cache `past_key_values`. It brings its own hub client.
-older="$venv/transformers-5.17.0"
-[ -d "$older" ] || pip install --quiet --no-deps --target "$older" transformers==5.17.0 huggingface_hub==1.33.0 httpx httpcore certifi
-PYTHONPATH="$older" python -c 'import transformers; assert transformers.__version__ == "5.17.0"'
-PYTHONPATH="$older" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 pytest --quiet tests/test_model.py tests/test_prompt.py
 
 pytest --quiet --numprocesses 2 --dist worksteal -rs "$@"

@@ -1,10 +1,12 @@
 """Runs a model over many rows."""
 
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Mapping
+from typing import TypeVar, Unpack
 
-from multi_token.api.model import Model, Name
+from multi_token.api.keywords import EvaluateKeywords, Name, PredictKeywords
+from multi_token.api.model import Model
 from multi_token.api.opening import build_for_inference, resolve_checkpoint, with_checkpoint
+from multi_token.api.signatures import lists_keywords
 from multi_token.checkpoints.manifest import model_inputs
 from multi_token.data.sources import Rows
 from multi_token.evaluation.evaluate import Evaluation
@@ -21,7 +23,8 @@ from multi_token.settings.sampling import SamplingOptions
 Opened = TypeVar("Opened")
 
 
-def evaluate(model: Model | Name, rows: Rows | None = None, **flags: object) -> Scores:
+@lists_keywords
+def evaluate(model: Model | Name, rows: Rows | None = None, **flags: Unpack[EvaluateKeywords]) -> Scores:
     """Scores a model's answers, and gives the dictionary that `multi-token evaluate` prints.
 
     Args:
@@ -32,13 +35,14 @@ def evaluate(model: Model | Name, rows: Rows | None = None, **flags: object) -> 
     Example:
         multi_token.evaluate(model, test_rows)["exact_match"]
     """
-    loading = None if isinstance(model, Model) else LoadSettings.take(flags := with_checkpoint(model, flags))
-    evaluation = Evaluation(rows, *parse_all(flags, EvaluateSettings, SamplingOptions))
+    loading, others = _loading_flags(model, flags)
+    evaluation = Evaluation(rows, *parse_all(others, EvaluateSettings, SamplingOptions))
     with evaluation.claiming_outputs():
         return evaluation.write(*_ready(model, loading, evaluation.open_rows))
 
 
-def predict(model: Model | Name, rows: Rows | None = None, **flags: object) -> PredictionFile:
+@lists_keywords
+def predict(model: Model | Name, rows: Rows | None = None, **flags: Unpack[PredictKeywords]) -> PredictionFile:
     """Writes an answer for every row to a file, or goes on with one. The result has its `path`, `rows` and `errors`.
 
     Args:
@@ -49,10 +53,20 @@ def predict(model: Model | Name, rows: Rows | None = None, **flags: object) -> P
     Example:
         multi_token.predict("runs/photos", "new_photos", output_path="answers.csv", choices=["daisy", "rose"])
     """
-    loading = None if isinstance(model, Model) else LoadSettings.take(flags := with_checkpoint(model, flags))
-    prediction = FilePrediction(rows, *parse_all(flags, PredictFileSettings, SamplingOptions))
+    loading, others = _loading_flags(model, flags)
+    prediction = FilePrediction(rows, *parse_all(others, PredictFileSettings, SamplingOptions))
     with prediction.claiming_outputs():
         return prediction.write(*_ready(model, loading, prediction.open_rows))
+
+
+def _loading_flags(
+    model: Model | Name, flags: Mapping[str, object]
+) -> tuple[LoadSettings | None, Mapping[str, object]]:
+    """How to load the model, if it is a checkpoint, and the other flags."""
+    if isinstance(model, Model):
+        return None, flags
+    others = with_checkpoint(model, flags)
+    return LoadSettings.take(others), others
 
 
 def _ready(

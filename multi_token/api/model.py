@@ -1,12 +1,14 @@
 """The model that `create` and `load` return."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Unpack
 
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from multi_token.api.keywords import AnswerKeywords, Name
+from multi_token.api.signatures import lists_keywords
 from multi_token.checkpoints.write import save_model
 from multi_token.data.collator import Collator
 from multi_token.data.sources import Rows
@@ -23,7 +25,6 @@ from multi_token.settings.base import parse_all
 from multi_token.settings.data import PredictSettings
 from multi_token.settings.sampling import SamplingOptions
 
-Name = str | os.PathLike[str]  # A folder, a hub id or a zoo name.
 Messages = str | list[dict[str, object]]
 
 
@@ -92,7 +93,8 @@ class Model(DescribedModel):
         completion = frontend.ask(turns, options)
         return Stream(completion, frontend.engine.updates([completion]))
 
-    def predict(self, rows: Rows, **options: object) -> list[Prediction]:
+    @lists_keywords
+    def predict(self, rows: Rows, **options: Unpack[AnswerKeywords]) -> list[Prediction]:
         """Answers every row, in order. Each has a `text`, a `finish_reason` and, with choices, their `probabilities`.
 
         Args:

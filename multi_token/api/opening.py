@@ -2,10 +2,13 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from typing import Unpack
 
 import torch
 
-from multi_token.api.model import Model, Name
+from multi_token.api.keywords import CreateKeywords, LoadKeywords, Name
+from multi_token.api.model import Model
+from multi_token.api.signatures import lists_keywords
 from multi_token.checkpoints.describe import describe_checkpoint, describe_new_model
 from multi_token.checkpoints.read import is_checkpoint
 from multi_token.errors import MultiTokenError
@@ -13,12 +16,16 @@ from multi_token.exporting.targets import check_target, fit_to_target
 from multi_token.llama_cpp.model import llama_cpp_precision
 from multi_token.loading import hardware
 from multi_token.loading.builder import ResolvedModel, resolve
+from multi_token.plugins import load_plugins
 from multi_token.settings.loading import LoadSettings
 from multi_token.settings.training import CreateSettings
 from multi_token.training.trainable import parts_to_go_on, set_learning, with_encoders
 
 
-def create(base: Name, modalities: Sequence[str | Mapping[str, object]] = (), **options: object) -> Model:
+@lists_keywords
+def create(
+    base: Name, modalities: Sequence[str | Mapping[str, object]] = (), **options: Unpack[CreateKeywords]
+) -> Model:
     """Gives a language model new senses. Their projectors start at random, and require gradients.
 
     Args:
@@ -33,6 +40,7 @@ def create(base: Name, modalities: Sequence[str | Mapping[str, object]] = (), **
     """
     start = "model_lora_path" if is_checkpoint(os.fspath(base)) else "model_name_or_path"
     settings = CreateSettings.parse({**options, start: base, "modalities": modalities})
+    load_plugins(settings.plugin)
     device = hardware.choose_device(settings.device)
     resolved = resolve(
         fit_to_target(describe_new_model(settings), settings.target),
@@ -48,35 +56,22 @@ def create(base: Name, modalities: Sequence[str | Mapping[str, object]] = (), **
     return _trainable(resolved, settings.load_bits, device)
 
 
+@lists_keywords
 def load(
-    checkpoint: Name,
-    *,
-    model_name_or_path: Name | None = None,
-    encoder_name_or_path: Name | None = None,
-    load_bits: int | None = None,
-    device: str | torch.device | None = None,
-    merge_adapter: bool = True,
-    trainable: bool = False,
-    **options: object,
+    checkpoint: Name, *, merge_adapter: bool = True, trainable: bool = False, **options: Unpack[LoadKeywords]
 ) -> Model:
     """Loads a checkpoint: ours, one of sshh12/multi_token, or a vision model such as SmolVLM.
 
     Args:
         checkpoint: A folder, a hub id or a zoo name.
-        model_name_or_path: A base in place of the one that the checkpoint names.
-        encoder_name_or_path: Likewise an encoder; for several, "MODALITY=ENCODER,...".
-        load_bits: 32, 16, 8 or 4. Default: 32 on a CPU, 16 on a GPU.
-        device: Default: the best one present.
         merge_adapter: Merge LoRA into the base's weights, which is faster.
         trainable: Make what the checkpoint trained require gradients, for a loop of your own.
-        **options: `backend`, `max_tiles` and `plugin`.
+        **options: The loading flags, such as `device`, `load_bits` and `model_name_or_path`.
 
     Example:
         model = multi_token.load("smol-omni")
     """
-    names = {"model_name_or_path": model_name_or_path, "encoder_name_or_path": encoder_name_or_path}
-    values = {"model_lora_path": checkpoint, "load_bits": load_bits, "device": device, **names, **options}
-    settings = LoadSettings.parse(values)
+    settings = LoadSettings.parse({**options, "model_lora_path": checkpoint})
     if settings.backend == "llama.cpp" and (trainable or not merge_adapter):
         raise MultiTokenError("llama.cpp runs only a merged model, which cannot learn. Remove the backend.")
     if trainable:

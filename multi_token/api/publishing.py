@@ -1,14 +1,19 @@
 """Sends a checkpoint elsewhere."""
 
+from typing import Unpack
+
+from multi_token.api.keywords import ExportKeywords
 from multi_token.api.model import Name
 from multi_token.api.opening import with_checkpoint
+from multi_token.api.signatures import lists_keywords
 from multi_token.checkpoints import hub
 from multi_token.exporting.export import export as write_export
 from multi_token.exporting.trials import Export
 from multi_token.settings.loading import ExportSettings, UploadSettings
 
 
-def export(checkpoint: Name, output_dir: Name, **flags: object) -> Export:
+@lists_keywords
+def export(checkpoint: Name, output_dir: Name, **flags: Unpack[ExportKeywords]) -> Export:
     """Writes a model for another program, and checks it there. The result has its `gaps` and `warnings`, and prints.
 
     Args:

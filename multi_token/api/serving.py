@@ -5,12 +5,14 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import cast
+from typing import Unpack, cast
 
 import torch
 
-from multi_token.api.model import Model, Name
+from multi_token.api.keywords import Name, ServeKeywords
+from multi_token.api.model import Model
 from multi_token.api.opening import build_for_inference, resolve_checkpoint, with_checkpoint
+from multi_token.api.signatures import lists_keywords
 from multi_token.errors import MultiTokenError
 from multi_token.inference.frontend import EngineFrontend
 from multi_token.inference.lora import attach, share_base
@@ -27,12 +29,13 @@ from multi_token.settings.serving import ServerSettings
 _SERVED: weakref.WeakKeyDictionary[Server, Model] = weakref.WeakKeyDictionary()
 
 
+@lists_keywords
 def serve(
     model: Model | Name | Sequence[Name],
     *,
     block: bool = True,
     on_ready: Callable[[Server], None] | None = None,
-    **flags: object,
+    **flags: Unpack[ServeKeywords],
 ) -> Server:
     """Serves the web page, /generate and OpenAI's protocol. The server has a `url` and a `stop()`.
 
@@ -47,13 +50,14 @@ def serve(
             print(server.url)
     """
     sources: Sequence[Model | LoadSettings]
+    others = dict(flags)
     if isinstance(model, Model):
         sources = [model]
     elif isinstance(model, list | tuple):
-        sources = ServedSettings.take(flags := {**flags, "model_lora_path": list(model)}).each()
+        sources = ServedSettings.take(others := {**flags, "model_lora_path": list(model)}).each()
     else:
-        sources = ServedSettings.take(flags := with_checkpoint(cast(Name, model), flags)).each()
-    settings, defaults = parse_all(flags, ServerSettings, SamplingOptions)
+        sources = ServedSettings.take(others := with_checkpoint(cast(Name, model), flags)).each()
+    settings, defaults = parse_all(others, ServerSettings, SamplingOptions)
     listen(settings).close()  # A port that is taken should not come to light after a long load.
     settings = with_key_if_reachable(settings)
     if len(sources) > 1:

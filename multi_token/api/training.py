@@ -1,28 +1,32 @@
 """Trains a model, and checks its rows."""
 
 from collections.abc import Sequence
+from typing import Unpack
 
 from transformers import TrainerCallback
 
-from multi_token.api.model import Model, Name
+from multi_token.api.keywords import CheckKeywords, Name, TrainKeywords
+from multi_token.api.model import Model
 from multi_token.api.opening import with_checkpoint
 from multi_token.api.serving import is_served
+from multi_token.api.signatures import lists_keywords
 from multi_token.data.report import Report
 from multi_token.data.sources import Rows
 from multi_token.errors import MultiTokenError
 from multi_token.inference.frontend import forget_frontend
 from multi_token.settings.data import CheckSettings
-from multi_token.training import run
+from multi_token.training import preparation, run
 from multi_token.training.config import read_config
 
 
+@lists_keywords
 def train(
     model: Model | Name | None = None,
     rows: Rows | Sequence[Rows] | None = None,
     *,
     eval_rows: Rows | None = None,
     callbacks: Sequence[TrainerCallback] = (),
-    **flags: object,
+    **flags: Unpack[TrainKeywords],
 ) -> run.TrainingResult[Model]:
     """Trains a model in place. The result has the `model`, its `output_dir`, the `steps` and the `log_history`.
 
@@ -46,12 +50,13 @@ def train(
     return run.train(config, model)
 
 
+@lists_keywords
 def check_data(
     model: Model | Name | None = None,
     rows: Rows | Sequence[Rows] | None = None,
     *,
     eval_rows: Rows | None = None,
-    **flags: object,
+    **flags: Unpack[CheckKeywords],
 ) -> list[Report]:
     """Makes the checks that training makes, and gives a report for each dataset. Loads no language model.
 
@@ -63,7 +68,7 @@ def check_data(
         (report,) = multi_token.check_data(model, "train.jsonl")
         print(report.describe())
     """
-    settings = CheckSettings.take(flags)
+    settings = CheckSettings.take(others := dict(flags))
     if isinstance(model, Model):
-        return run.check_data(read_config(flags, rows, eval_rows), model, settings)
-    return run.check_data(read_config(with_checkpoint(model, flags), rows, eval_rows), None, settings)
+        return preparation.check_data(read_config(others, rows, eval_rows), model, settings)
+    return preparation.check_data(read_config(with_checkpoint(model, others), rows, eval_rows), None, settings)

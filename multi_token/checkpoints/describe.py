@@ -13,7 +13,8 @@ from multi_token.loading import native
 from multi_token.loading.description import Base, ModelDescription
 from multi_token.loading.native import is_causal, is_native_model
 from multi_token.modalities import pretrained
-from multi_token.modalities.registry import builder_for, load_plugin
+from multi_token.modalities.registry import builder_for
+from multi_token.plugins import load_plugins
 from multi_token.settings.loading import CheckpointSettings
 from multi_token.settings.modalities import ModalitySpec
 from multi_token.settings.text import decode_text
@@ -23,8 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 def describe_checkpoint(settings: CheckpointSettings) -> ModelDescription:
-    for plugin in settings.plugin:
-        load_plugin(plugin)
+    load_plugins(settings.plugin)
     description = read_checkpoint(settings.model_lora_path)
     if settings.model_name_or_path:
         description = description.with_base(settings.model_name_or_path)
@@ -35,8 +35,6 @@ def describe_checkpoint(settings: CheckpointSettings) -> ModelDescription:
 
 def describe_new_model(settings: ModelSettings) -> ModelDescription:
     """A base or a checkpoint, with the modalities that it does not have yet."""
-    for plugin in settings.plugin:
-        load_plugin(plugin)
     specs = _requested_modalities(settings)
     description = _starting_point(settings, specs)
     if settings.encoder_name_or_path and not specs and not description.modalities:

@@ -12,7 +12,7 @@ from multi_token.errors import MultiTokenError
 from multi_token.loading.description import Base, ModelDescription, PromptStyle
 from multi_token.modalities.encoder import Tuning
 from multi_token.outputs import Inputs
-from multi_token.settings.base import Settings, added_field
+from multi_token.settings.base import Settings
 from multi_token.settings.modalities import ModalitySpec
 from multi_token.settings.text import read_json_object
 
@@ -43,7 +43,7 @@ class Manifest(Settings):
     modalities: list[ModalitySpec]
     prompt_style: PromptStyle = "template"
     base_projectors: list[str] = []  # Modalities whose projector is the base model's own, and so is not stored.
-    tuned_encoders: dict[str, Tuning] = added_field({})
+    tuned_encoders: dict[str, Tuning] = {}
     files: dict[str, str] = {}  # Path -> SHA-256.
 
     @field_validator("files")

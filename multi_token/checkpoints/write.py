@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 import yaml
 from safetensors import safe_open
 from safetensors.torch import save_file
@@ -41,6 +42,7 @@ from multi_token.settings.modalities import ModalitySpec
 
 def save_model(model: DescribedModel, folder: Path) -> None:
     """Replaces an earlier checkpoint in the folder, and no other file."""
+    model.check_projectors()
     description = model.describe()
     with claim_folder(folder) as output:
         earlier = own_files(folder)
@@ -68,10 +70,10 @@ def write_checkpoint(
     """
     weights = dict(model.named_parameters(remove_duplicate=False)) if weights is None else weights
     projectors = {
-        f"{name}.{key}": weights[f"projectors.{index}.{key}"].float()
+        f"{name}.{key}": _as_stored(weights.get(f"projectors.{index}.{key}", value))
         for index, (name, projector) in enumerate(model.named_projectors().items())
         if name not in description.base_projectors
-        for key, _ in projector.named_parameters()
+        for key, value in projector.state_dict(keep_vars=True).items()
     }
     _write_tensors(projectors, folder / PROJECTORS)
     encoders = model.processor.encoders
@@ -100,6 +102,11 @@ def write_checkpoint(
         base_projectors=sorted(description.base_projectors),
     )
     _seal(folder, manifest, card)
+
+
+def _as_stored(weight: Tensor) -> Tensor:
+    """A copy, since safetensors refuses weights that are tied."""
+    return weight.to(torch.float32 if weight.is_floating_point() else weight.dtype, copy=True)
 
 
 def copy_checkpoint(source: Path, folder: Path, *, card: str) -> None:

@@ -16,6 +16,7 @@ from multi_token.errors import MultiTokenError, TrainingInterrupted, suggestion
 from multi_token.settings.base import CommandSettings, Settings
 from multi_token.settings.data import CheckSettings, EvaluateSettings, PredictFileSettings
 from multi_token.settings.loading import ExportSettings, LoadSettings, ServedSettings, UploadSettings
+from multi_token.settings.objectives import ObjectiveFlags
 from multi_token.settings.sampling import SamplingOptions
 from multi_token.settings.serving import ServerSettings
 from multi_token.settings.training import TrainSettings
@@ -37,7 +38,9 @@ def _call(function: Callable[..., Result], flags: Mapping[str, object]) -> Resul
 def _training_flags(
     command: str, description: str | None, arguments: list[str], *more: type[Settings]
 ) -> dict[str, object]:
-    flags = Parser(command, description, *more, TrainSettings, epilog=_TRAINER_FLAGS).read_with_foreign_flags(arguments)
+    flags = Parser(
+        command, description, *more, TrainSettings, ObjectiveFlags, epilog=_TRAINER_FLAGS
+    ).read_with_foreign_flags(arguments)
     if python_only := sorted(flags.keys() & {"model", "rows", "eval_rows", "callbacks"}):
         raise MultiTokenError(f"There is no flag --{python_only[0]}. See `multi-token {command} --help`.")
     return flags

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import os
-import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +22,6 @@ from multi_token.inputs.conversation import END_THINK
 from multi_token.inputs.feature_cache import FeatureCache, KnownLengths
 
 _MOST_THREADS = 8
-_NEARBY_ENTRIES = 20_000
 _REMARKS = {
     "no media": "{count} row(s) have no media, such as {place}.",
     "split": "{count} row(s), such as {place}, are split by answer, because the chat template rewrites earlier turns.",
@@ -53,7 +51,7 @@ class _Finding(NamedTuple):
     remarks: Sequence[str] = ()
     unused: Sequence[str] = ()
     problem: str | None = None
-    missing: tuple[Path, str] | None = None
+    missing: Path | None = None  # Where a file that is missing was sought.
 
 
 def check(
@@ -81,7 +79,10 @@ def check(
     report.warnings += [_REMARKS[kind].format(count=len(places), place=places[0]) for kind, places in remarks.items()]
     missing = [finding.missing for finding in findings if finding.missing]
     if 2 * len(missing) > len(missing) + sum(map(bool, report.media)):
-        report.warnings.append(_where_files_are(missing))
+        report.warnings.append(
+            f"Most files are missing. They were sought in {missing[0].absolute()}. "
+            "Give the folder where their paths start as --media_root."
+        )
     return report
 
 
@@ -115,7 +116,7 @@ def _check_row(data: Conversations, lengths: KnownLengths | None, record: Record
     try:
         alternatives = data.examples(record, unused, lengths=lengths)
     except InputError as error:
-        missing = (record.root, name) if (name := _missing_file(error)) else None
+        missing = record.root if _missing_file(error) else None
         return _Finding(record.place, unused=tuple(unused), problem=str(error), missing=missing)
     return _Finding(
         record.place, tuple(map(_count, alternatives)), tuple(_remarks(data, alternatives[0])), tuple(unused)
@@ -177,34 +178,3 @@ def _missing_file(error: BaseException | None) -> str | None:
     if isinstance(error, MissingFileError) and error.name:
         return error.name
     return None if error is None else _missing_file(error.__cause__)
-
-
-def _where_files_are(missing: list[tuple[Path, str]]) -> str:
-    root = missing[0][0].absolute()
-    names = [name.replace("\\", "/") for _, name in missing[:20]]
-    sought = f"Most files are missing. They were sought in {root}"
-    for folder in _nearby(root):
-        if 2 * sum(not os.path.isabs(name) and os.path.isfile(folder / name) for name in names) > len(names):
-            return f"{sought}, and are in {folder}. Give --media_root {shlex.quote(str(folder))}"
-    return f"{sought}. Give the folder where their paths start as --media_root."
-
-
-def _nearby(root: Path) -> Iterator[Path]:
-    """The folders around it, nearest first."""
-    tops = [root, root.parent, Path.cwd()]
-    yield from [*tops, root.parent.parent]
-    level = tops
-    for _ in range(2):
-        level = list(
-            itertools.islice((child for folder in level for child in _subfolders(folder)), _NEARBY_ENTRIES // 10)
-        )
-        yield from level
-
-
-def _subfolders(folder: Path) -> list[Path]:
-    try:
-        with os.scandir(folder) as entries:
-            some = itertools.islice(entries, _NEARBY_ENTRIES)
-            return sorted(Path(entry) for entry in some if entry.is_dir() and not entry.name.startswith("."))
-    except OSError:
-        return []

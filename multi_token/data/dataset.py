@@ -4,11 +4,12 @@ import contextlib
 import copy
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from typing import Self
 
-from multi_token.data.records import Record
+from multi_token.data.records import Record, Selection
 from multi_token.data.report import Place
 from multi_token.data.rows import Pairs, Row, RowShaper
 from multi_token.data.sources import SAMPLE_ROWS, Rows, Source
@@ -19,7 +20,7 @@ from multi_token.errors import InputError, MultiTokenError
 from multi_token.inputs.conversation import Conversation, Item, Turn, items_of, with_items
 from multi_token.inputs.feature_cache import KnownLengths
 from multi_token.inputs.messages import parse_conversation
-from multi_token.inputs.processor import Change, FeatureStore, Processor
+from multi_token.inputs.processor import Change, FeatureStore, Processor, features_by_key
 from multi_token.inputs.prompt import IGNORE, Media, Prompt
 from multi_token.media.source import Access
 from multi_token.outputs import Inputs
@@ -31,8 +32,15 @@ class Example:
     prompt: Prompt
     answer: Turn[str]  # The row's last one.
     digest: str  # Of the row's text and media, wherever they are kept.
-    transcribed: Prompt | None = None  # For distillation: the same prompt with transcripts in place of its audio.
-    rejected: Prompt | None = None  # For preferences: the same prompt with the worse answer.
+    row: Mapping[str, object]  # Its columns, as the dataset has them.
+    transcribed: Prompt | None = None  # The same prompt with transcripts in place of its audio.
+    rejected: Prompt | None = None  # The same prompt with the worse answer.
+
+    def encoded_as(self, prompt: Prompt) -> Self:
+        """`prompt` is its own, with the media encoded. Its other prompts get the same features."""
+        features = features_by_key(span["media"] for span in prompt.spans)
+        transcribed, rejected = (other and other.with_features(features) for other in (self.transcribed, self.rejected))
+        return replace(self, prompt=prompt, transcribed=transcribed, rejected=rejected)
 
 
 def last_learned(turns: Sequence[Turn]) -> int:
@@ -66,7 +74,9 @@ class Conversations:
         need_answers: bool = True,
         need_transcripts: bool = False,
         pairs: Pairs = "refused",
+        check_example: Callable[[Example], None] | None = None,
     ) -> None:
+        self.check_example = check_example
         self.processor, self.store, self.need_transcripts = processor, store, need_transcripts
         self.shaper = RowShaper(
             processor.modalities, settings, need_answer=need_answers, pairs=pairs, questions=processor.questions
@@ -92,6 +102,10 @@ class Conversations:
     def __getitem__(self, index: int) -> Record:
         assert isinstance(self.source.records, Sequence)
         return self._rooted(self.source.records[index])
+
+    def selection(self, indices: Sequence[int]) -> Sequence[Record]:
+        assert isinstance(self.source.records, Sequence)
+        return Selection(self.source.records, indices, self._rooted)
 
     def parse(self, record: Record) -> Conversation:
         """A row with its media not yet read."""
@@ -125,7 +139,14 @@ class Conversations:
             if not any(turn.answer.strip() for turn in turns if turn.is_learned):
                 raise InputError("It has no assistant text to learn from.")
             read = self.processor.read(turns, Access(), self.store, change=change, lengths=lengths)
-            return [self._examples(row, read, alternative) for alternative in range(len(row.answers) or 1)]
+            found = [self._examples(record, row, read, alternative) for alternative in range(len(row.answers) or 1)]
+            if self.check_example:
+                try:
+                    for example in itertools.chain(*found):
+                        self.check_example(example)
+                except ValueError as error:
+                    raise InputError(str(error)) from error
+            return found
 
     def example(self, place: Place, change: Change | None = None) -> Example:
         with self.blaming(record := self[place.record]):
@@ -135,7 +156,7 @@ class Conversations:
                 for index, turn in enumerate(turns)
             ]
             return self._examples(
-                row, self.processor.read(turns, Access(), self.store, change=change), place.alternative
+                record, row, self.processor.read(turns, Access(), self.store, change=change), place.alternative
             )[-1]
 
     @contextlib.contextmanager
@@ -173,23 +194,24 @@ class Conversations:
             turns = [*(replace(turn, context_only=turn.role == "assistant") for turn in turns[:-1]), turns[-1]]
         return row, with_items(turns, [replace(item, root=record.root) for item in items_of(turns)])
 
-    def _examples(self, row: Row, turns: list[Turn[Media]], alternative: int) -> list[Example]:
+    def _examples(self, record: Record, row: Row, turns: list[Turn[Media]], alternative: int) -> list[Example]:
         if alternative:
             turns = [*turns[:-1], turns[-1].with_parts([row.answers[alternative]])]
         prompts = self._training_prompts(turns)
         answer = turns[last_learned(turns)]
-        content = _content_digest(turns)
+        content, columns = _content_digest(turns), record.columns()
         answer_text: Turn[str] = answer.with_parts([answer.text])
         if row.rejected:
             worse = [*turns[:-1], row.rejected.with_parts(list[str | Media](row.rejected.parts))]
             chosen = _labelled_to_end(prompts[-1])
             rejected = _labelled_to_end(self._training_prompts(worse)[-1])
-            return [Example(chosen, answer_text, digest((content, _content_digest(worse))), rejected=rejected)]
+            return [Example(chosen, answer_text, digest((content, _content_digest(worse))), columns, rejected=rejected)]
         if not self.need_transcripts:
-            return [Example(prompt, answer_text, content) for prompt in prompts]
+            return [Example(prompt, answer_text, content, columns) for prompt in prompts]
         teachers = self._training_prompts(self._transcribed(turns, row.transcripts))
         return [
-            Example(prompt, answer_text, content, teacher) for prompt, teacher in zip(prompts, teachers, strict=True)
+            Example(prompt, answer_text, content, columns, teacher)
+            for prompt, teacher in zip(prompts, teachers, strict=True)
         ]
 
     def _training_prompts(self, turns: list[Turn[Media]]) -> list[Prompt]:

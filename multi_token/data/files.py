@@ -7,8 +7,8 @@ refuse a whole file for one bad row, where we keep cells as they were typed and 
 import functools
 import glob
 import io
-import itertools
 import logging
+import re
 import zipfile
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
@@ -22,15 +22,15 @@ from pydantic import JsonValue
 from multi_token.data.records import Record, Records, Streamed, arrow_records
 from multi_token.data.splits import kind_of
 from multi_token.data.tables import read_table
-from multi_token.errors import InputError, TooLargeError
+from multi_token.errors import InputError, TooLargeError, require_package
 from multi_token.settings.text import decode_text, detect_encoding, parse_json
 
 logger = logging.getLogger(__name__)
 MAX_UNPACKED_BYTES = 2 * 1024**3
-_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".lz4": "lz4", ".zip": "zip"}
-_SIGNATURES = {b"\x1f\x8b": "gzip", b"BZh9": "bz2", b"\xfd7zXZ": "xz"}
+_COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip")
 _BUILDERS = {".parquet": "parquet", ".arrow": "arrow", ".feather": "arrow", ".tar": "webdataset"}
-_TEXT = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+_LINES = (".jsonl", ".ndjson")
+_TEXT = (*_LINES, ".json", ".csv", ".tsv")
 _HEAD_BYTES = 1 << 16
 
 
@@ -46,7 +46,7 @@ def holds_rows(path: Path) -> bool:
 def file_records(path: Path, known_columns: Collection[str], encoding: str | None, *, streaming: bool) -> Records:
     with _open(path) as file:
         head = file.read(_HEAD_BYTES)
-    if builder := "parquet" if head.startswith(b"PAR1") else _BUILDERS.get(suffix_of(path)):
+    if builder := _BUILDERS.get(suffix_of(path)):
         files = [glob.escape(str(path))]
         return arrow_records(
             datasets.load_dataset(builder, data_files=files, split="train", streaming=streaming), path.parent
@@ -57,11 +57,11 @@ def file_records(path: Path, known_columns: Collection[str], encoding: str | Non
         has_more = len(head) == _HEAD_BYTES
         whole_lines = head.rpartition(b"\n")[0] if has_more and b"\0" not in head else head  # No letter is cut.
         guessed = encoding or detect_encoding(whole_lines)
-        is_named_so = suffix_of(path) in (".jsonl", ".ndjson")
-        if (is_named_so and has_more) or _is_json_lines(head.decode(guessed, "ignore")):
+        if suffix_of(path) in _LINES or _is_json_lines(head.decode(guessed, "ignore")):
             return Streamed(functools.partial(_streamed_lines, path, guessed))
     text = _read_text(path, encoding)
-    if _is_json_lines(text):
+    is_document = re.match(r"\s*(\[|\{\s*\n)", text)  # As when a .json file was only renamed.
+    if (suffix_of(path) in _LINES and not is_document) or _is_json_lines(text):
         return list(_lines(io.StringIO(text), path.parent))
     if text.lstrip().startswith(("{", "[")) or suffix_of(path) in (".json", ".jsonl"):
         rows = _document_rows(parse_json(text))
@@ -69,20 +69,12 @@ def file_records(path: Path, known_columns: Collection[str], encoding: str | Non
     return [Record(f"line {line}", row, path.parent) for line, row in read_table(text, known_columns)]
 
 
-def _compression(path: Path) -> str | None:
-    with path.open("rb") as file:
-        head = file.read(8)
+def _open(path: Path) -> BinaryIO:
     if path.suffix.lower() == ".zip" and len(names := zipfile.ZipFile(path).namelist()) != 1:
         raise InputError(f"it is an archive of {len(names)} files. Unpack it")
-    by_content = next((name for signature, name in _SIGNATURES.items() if head.startswith(signature)), None)
-    return by_content or _COMPRESSIONS.get(path.suffix.lower())
-
-
-def _open(path: Path) -> BinaryIO:
-    if (compression := _compression(path)) not in fsspec.available_compressions():
-        package = "zstandard" if compression == "zstd" else compression
-        raise InputError(f"reading it needs a package. Install it with: pip install {package}")
-    return fsspec.filesystem("file").open(str(path), "rb", compression=compression)
+    if path.suffix.lower() == ".zst":
+        require_package("zstandard", needed_for="a .zst file", install="zstandard")
+    return fsspec.filesystem("file").open(str(path), "rb", compression="infer")
 
 
 def _read_text(path: Path, encoding: str | None) -> str:
@@ -101,10 +93,8 @@ def _read_text(path: Path, encoding: str | None) -> str:
 
 
 def _is_json_lines(text: str) -> bool:
-    """One object a line, and not one document. A line or two may be damaged."""
-    lines = [str(record.content) for record in itertools.islice(_lines(io.StringIO(text), Path()), 20)]
-    whole = sum(line.startswith("{") and line.endswith("}") for line in lines)
-    return len(lines) > 1 and lines[0] != "{" and not lines[0].startswith("[") and 2 * whole >= len(lines)
+    """A .json file often holds an object on each line, and is then no valid document."""
+    return bool(re.match(r"\s*\{.*\}\s*\n\s*\S", text.lstrip("\ufeff")))
 
 
 def _lines(lines: Iterable[str], root: Path) -> Iterator[Record]:

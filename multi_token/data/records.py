@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -25,6 +25,9 @@ class Record:
             return parse_json(self.content) if isinstance(self.content, str) else self.content
         except InputError as error:
             return error
+
+    def columns(self) -> Mapping[str, object]:
+        return content if isinstance(content := self.parsed(), Mapping) else {}
 
 
 Records = Iterable[Record]  # A sequence, unless it is streamed.

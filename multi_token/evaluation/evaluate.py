@@ -16,7 +16,7 @@ from multi_token.data.splits import TEST_SPLITS
 from multi_token.data.tables import cell_of, column_key
 from multi_token.errors import MultiTokenError, suggestion
 from multi_token.evaluation import metrics
-from multi_token.evaluation.metrics import Comparison, Measure, Scores, share_of
+from multi_token.evaluation.metrics import METRICS, Comparison, Measure, Scores, share_of
 from multi_token.evaluation.predictions import Prediction, Predictor, Question, check_choices, in_batches, logprobs_of
 from multi_token.evaluation.report import ReportRow, render_report
 from multi_token.inference.frontend import EngineFrontend
@@ -68,6 +68,8 @@ class Evaluation:
 
     def open_rows(self, processor: Processor, model_inputs: Inputs) -> EvaluationRows:
         settings = self.settings
+        for name in settings.metrics:
+            METRICS[name]  # Refuses an unknown one.
         store = open_cache(self.settings, guest=True)
         data = Conversations(
             self.rows, processor.for_disk_cache(), settings, usual_splits=TEST_SPLITS, store=store, pairs="allowed"
@@ -87,22 +89,24 @@ class Evaluation:
         predictor = Predictor(frontend, self.options, batch_size=settings.batch_size, choices=settings.choices)
         references = [data.references(data[row]) for row in good]
         predictions = predictor.answer_all(data, questions(data, good), len(good))
-        comparison = Comparison(references, [prediction.text for prediction in predictions])
+        records = data.selection(good)
+        comparison = Comparison(references, [prediction.text for prediction in predictions], records)
+        names = [*comparison.usual_names, *settings.metrics]
         likelihood = _Likelihood(Packer(inference_copy(model), packing=True), data, settings.batch_size)
         likelihood.add(((place.record, data.example(place)) for place in rows.report.places), len(rows.report.places))
-        measures = {name: comparison.measure(name) for name in comparison.usual_names} | likelihood.preference(good)
+        measures = {name: comparison.measure(name) for name in names} | likelihood.preference(good)
         found: dict[str, object] = {
             "rows": len(good),
             "loss": sum(likelihood.losses.values()) / likelihood.tokens.total(),
             **{name: measure.value() for name, measure in measures.items()},
             "intervals": {name: measure.interval() for name, measure in measures.items()},
-            "baseline": metrics.baseline(comparison),
+            "baseline": metrics.baseline(comparison, names),
         }
         if rows.report.items and not settings.no_shuffled:
             media = _shuffled_media(data, good)
             answers = predictor.answer_all(data, questions(data, good, media), len(good))
-            shuffled = Comparison(references, [answer.text for answer in answers])
-            values = {name: shuffled[name] for name in comparison.usual_names}
+            shuffled = Comparison(references, [answer.text for answer in answers], records)
+            values = {name: shuffled[name] for name in names}
             if "preference_accuracy" in measures:
                 other = _Likelihood(likelihood.packer, data, settings.batch_size)
                 other.add(((row, data.examples(data[row], items=media[row])[0][-1]) for row in good), len(good))

@@ -2,21 +2,23 @@
 
 import functools
 import math
+import numbers
 import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NotRequired, TypedDict
+from typing import NotRequired, TypedDict, cast
 
 import jiwer
 import numpy as np
 
 from multi_token import compat
+from multi_token.data.records import Record
 from multi_token.errors import MultiTokenError
 from multi_token.inputs.conversation import split_reasoning
+from multi_token.plugins import Registry
 
-TEXT_SCORES = ("exact_match", "wer", "cer", "chrf", "bleu", "macro_f1")
 MOST_CLASSES, _FEW_CLASSES = 100, 20
 _Z, _RESAMPLES = 1.959964, 1000
 # Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han put no spaces between words, so each character counts as one.
@@ -88,7 +90,10 @@ def share_of(hits: Sequence[bool]) -> Measure:
 class Comparison:
     """Answers beside their references. Each score is computed when it is first asked for."""
 
-    def __init__(self, references: Sequence[Sequence[str]], predictions: Sequence[str]) -> None:
+    def __init__(
+        self, references: Sequence[Sequence[str]], predictions: Sequence[str], rows: Sequence[Record] = ()
+    ) -> None:
+        self.rows = rows
         self.references = [[final_text(text) for text in accepted] for accepted in references]
         self.predictions = [final_text(text) for text in predictions]
         self.wanted = [tuple(map(normalise, accepted)) for accepted in self.references]
@@ -100,7 +105,7 @@ class Comparison:
 
     def measure(self, name: str) -> Measure:
         if name not in self._measures:
-            self._measures[name] = self._measure(name)
+            self._measures[name] = METRICS[name].measure(self)
         return self._measures[name]
 
     @functools.cached_property
@@ -124,24 +129,85 @@ class Comparison:
     def _has_phrases(self) -> bool:
         return any(len(wanted[0].split()) >= 4 for wanted in self.wanted)
 
-    def _measure(self, name: str) -> Measure:
-        pairs = list(zip(self.wanted, self.given, strict=True))
-        if name == "exact_match":
-            return share_of([given in wanted for wanted, given in pairs])
-        if name in ("wer", "cer"):
-            errors = {pair: _fewest_errors(*pair, spelled=name == "cer") for pair in set(pairs)}
-            return Measure(np.array([errors[pair] for pair in pairs]), _rate)
-        if name == "macro_f1":
-            classes = np.array(sorted(set(self.labels)))
-            if len(classes) > 10 * MOST_CLASSES:
-                raise MultiTokenError(f"macro_f1 is for a small set of answers, and these rows have {len(classes)}.")
-            is_wanted, is_given = (np.array(texts)[:, None] == classes for texts in (self.labels, self.given))
-            return Measure(np.hstack([is_wanted & is_given, is_wanted, is_given]).astype(np.int8), _macro_f1)
-        import sacrebleu
 
-        metric = sacrebleu.CHRF() if name == "chrf" else sacrebleu.BLEU(force=True)
-        counts, of_totals = compat.corpus_statistics(metric, self.predictions, self.references)
-        return Measure(np.array(counts), of_totals)
+@dataclass(frozen=True)
+class Metric:
+    measure: Callable[[Comparison], Measure]
+    greater_is_better: bool
+
+
+METRICS = Registry[Metric]("metric", "metrics")
+RowMetric = Callable[[str, list[str], Mapping[str, object]], float]
+
+
+def register_metric(name: str, *, greater_is_better: bool = True) -> Callable[[RowMetric], RowMetric]:
+    """A decorator that makes a function a score, for `--metrics` and `--metric_for_best_model`.
+
+    The function gets a row's prediction, its references and its columns. Its results are averaged over the rows.
+
+    Args:
+        name: The score's name.
+        greater_is_better: Whether the best step of a run is the one with the highest score.
+
+    Example:
+        @multi_token.register_metric("same_length")
+        def same_length(prediction, references, row):
+            return len(prediction) == len(references[0])
+    """
+
+    def register(function: RowMetric) -> RowMetric:
+        def measure(comparison: Comparison) -> Measure:
+            values: list[tuple[float, int]] = []
+            for answer, wanted, row in zip(comparison.predictions, comparison.references, comparison.rows, strict=True):
+                value: object = function(answer, wanted, row.columns())
+                if not isinstance(value, numbers.Real | np.bool_) or not math.isfinite(value):
+                    raise MultiTokenError(f"The metric {name} gave {value!r} for {row.place}, and not a finite number.")
+                values.append((float(cast(float, value)), 1))
+            return Measure(np.array(values), _rate)
+
+        if name in Scores.__annotations__ and name not in METRICS.entries:
+            raise MultiTokenError(f"{name} is a built-in part of the scores. Choose another name.")
+        METRICS.add(name, Metric(measure, greater_is_better), module=function.__module__)
+        return function
+
+    return register
+
+
+def _exact_match(comparison: Comparison) -> Measure:
+    return share_of([given in wanted for wanted, given in zip(comparison.wanted, comparison.given, strict=True)])
+
+
+def _error_rate(comparison: Comparison, *, spelled: bool) -> Measure:
+    pairs = list(zip(comparison.wanted, comparison.given, strict=True))
+    errors = {pair: _fewest_errors(*pair, spelled=spelled) for pair in set(pairs)}
+    return Measure(np.array([errors[pair] for pair in pairs]), _rate)
+
+
+def _f1_by_class(comparison: Comparison) -> Measure:
+    classes = np.array(sorted(set(comparison.labels)))
+    if len(classes) > 10 * MOST_CLASSES:
+        raise MultiTokenError(f"macro_f1 is for a small set of answers, and these rows have {len(classes)}.")
+    is_wanted, is_given = (np.array(texts)[:, None] == classes for texts in (comparison.labels, comparison.given))
+    return Measure(np.hstack([is_wanted & is_given, is_wanted, is_given]).astype(np.int8), _macro_f1)
+
+
+def _ngram_overlap(comparison: Comparison, *, of_words: bool) -> Measure:
+    import sacrebleu
+
+    metric = sacrebleu.BLEU(force=True) if of_words else sacrebleu.CHRF()
+    counts, of_totals = compat.corpus_statistics(metric, comparison.predictions, comparison.references)
+    return Measure(np.array(counts), of_totals)
+
+
+for _name, _metric in {
+    "exact_match": Metric(_exact_match, greater_is_better=True),
+    "wer": Metric(functools.partial(_error_rate, spelled=False), greater_is_better=False),
+    "cer": Metric(functools.partial(_error_rate, spelled=True), greater_is_better=False),
+    "chrf": Metric(functools.partial(_ngram_overlap, of_words=False), greater_is_better=True),
+    "bleu": Metric(functools.partial(_ngram_overlap, of_words=True), greater_is_better=True),
+    "macro_f1": Metric(_f1_by_class, greater_is_better=True),
+}.items():
+    METRICS.add(_name, _metric, module=__name__)
 
 
 def _spelled(text: str) -> str:
@@ -207,11 +273,11 @@ class Scores(TypedDict):
     transcript: bool
 
 
-def baseline(comparison: Comparison) -> dict[str, str | float]:
+def baseline(comparison: Comparison, names: Sequence[str]) -> dict[str, str | float]:
     ((commonest, _),) = Counter(wanted[0] for wanted in comparison.wanted).most_common(1)
     answer = _spellings(comparison)[commonest]
-    always = Comparison(comparison.references, [answer] * len(comparison.references))
-    return {"answer": answer, **{name: always[name] for name in comparison.usual_names}}
+    always = Comparison(comparison.references, [answer] * len(comparison.references), comparison.rows)
+    return {"answer": answer, **{name: always[name] for name in names}}
 
 
 def by_class(comparison: Comparison) -> tuple[dict[str, ClassScores], Confusion]:

@@ -54,7 +54,7 @@ def render_report(scores: Scores, data: Conversations, rows: Sequence[ReportRow]
     environment.filters |= {"figure": _figure, "short": _short}
     return environment.get_template("report.html").render(
         scores=scores,
-        titles={name: title for name, title in _TITLES.items() if name in scores},
+        titles={name: _TITLES.get(name, name) for name in (*_TITLES, *scores["intervals"]) if name in scores},
         dataset=Path(data.source.name).name,
         rows=shown,
         group_by=group_by,

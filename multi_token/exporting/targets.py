@@ -113,8 +113,8 @@ def obstacles(resolved: ResolvedModel, target: Target) -> list[str]:
     if resolved.description.prompt_style == "original":
         faults.append("its prompts are tokenised in the original's own way")
     if target == "llama.cpp":
-        tokenizer = resolved.processor.prompt_builder.tokenizer
-        faults += filter(None, [conversion.obstacle(resolved.config.get_text_config()), tokenizer.obstacle(tokenizer)])
+        of_tokenizer = tokenizer.obstacle(resolved.processor.prompt_builder.tokenizer)
+        faults += filter(None, [conversion.obstacle(resolved.config.get_text_config()), of_tokenizer])
     for modality in modalities:
         faults += _modality_obstacles(resolved, modality, target)
     return faults

@@ -22,7 +22,8 @@ from multi_token.modalities.image import Picture
 from multi_token.modalities.spliced import language_model_path
 from multi_token.modalities.whisper import Whisper
 from multi_token.model import MultimodalLM
-from multi_token.projectors import TOKEN_EPSILON, Projector
+from multi_token.projectors import Projector
+from multi_token.projectors.mlp import TOKEN_EPSILON
 from multi_token.settings.loading import ExportSettings
 
 _TOLERANCES = {32: 2e-3, 16: 0.15}

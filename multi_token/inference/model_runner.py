@@ -107,7 +107,7 @@ def _power_of_two(count: int) -> int:
 class SequenceInput:
     """The tokens that one sequence adds in this step. `past_length` tokens are already in the KV cache."""
 
-    block_table: list[int]  # Its blocks.
+    block_table: list[int]
     past_length: int
     ids: list[int]
     spans: Sequence[Span] = ()
@@ -185,14 +185,8 @@ class ModelRunner:
 
     def _logits(self, embeddings: Tensor, metadata: AttentionMetadata, wanted: Tensor | int) -> Tensor:
         with sdpa_kernel(_WITHOUT_CUDNN) if self.device.type == "cuda" else contextlib.nullcontext():
-            return self.model.lm(
-                inputs_embeds=embeddings,
-                position_ids=metadata.positions[None],
-                use_cache=False,
-                logits_to_keep=wanted,
-                attention_metadata=metadata,
-                windows=self.windows,
-            ).logits[0]
+            positions, options = metadata.positions[None], {"attention_metadata": metadata, "windows": self.windows}
+            return self.model.run_lm(embeddings, positions, wanted, use_cache=False, **options).logits[0]
 
     def _scored_places(self, inputs: Sequence[SequenceInput], ordered: Sequence[SequenceInput]) -> Tensor:
         """In the flat row. With none wanted there is still one, since kernels take no empty input."""

@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Self, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from multi_token.digests import checksum
@@ -25,7 +25,7 @@ from multi_token.modalities.registry import build_modalities, builder_class
 from multi_token.modalities.spliced import Spliced
 from multi_token.modalities.towers import EncoderModality
 from multi_token.model import MultimodalLM
-from multi_token.projectors import Projector
+from multi_token.projectors import PROJECTORS, Projector
 from multi_token.settings.text import read_json_object
 
 logger = logging.getLogger(__name__)
@@ -204,6 +204,20 @@ class DescribedModel(MultimodalLM):
             )
         return replace(description, adapter=attached or description.adapter, untrained=description.untrained - changed)
 
+    def check_projectors(self) -> None:
+        """Refuses a projector that `load` would not build again from its modality's settings."""
+        hidden_size = cast(nn.Embedding, self.get_input_embeddings()).embedding_dim
+        for name, projector in self.named_projectors().items():
+            with torch.random.fork_rng(devices=[]):
+                fresh = _bare_projector(self.processor.modalities[name], hidden_size)
+            is_same_class = type(projector).__qualname__ == type(fresh).__qualname__  # A notebook may define it again.
+            if not is_same_class or _shapes(projector) != _shapes(fresh):
+                raise MultiTokenError(
+                    f"The projector of {name} is not the {fresh.settings.projector} projector that its settings name, "
+                    "so it could not be loaded again. Register its class with multi_token.register_projector, "
+                    "and name it in the modality's `projector` setting."
+                )
+
     def use(self, processor: Processor) -> None:
         """Takes a changed copy of its processor. A modality with other settings gets a projector at random."""
         description = self.describe()
@@ -236,8 +250,14 @@ class DescribedModel(MultimodalLM):
 
     def _checksums(self) -> tuple[int, dict[str, int]]:
         lm_weights = (weight for name, weight in self.lm.named_parameters() if not is_adapter_weight(name))
-        projectors = {name: checksum(projector.parameters()) for name, projector in self.named_projectors().items()}
+        projectors = {
+            name: checksum(projector.state_dict().values()) for name, projector in self.named_projectors().items()
+        }
         return checksum(lm_weights), projectors
+
+
+def _shapes(projector: Projector) -> dict[str, torch.Size]:
+    return {key: value.shape for key, value in projector.state_dict().items()}
 
 
 def _new_projector(lm: PreTrainedModel, modality: Modality) -> Projector:
@@ -245,7 +265,16 @@ def _new_projector(lm: PreTrainedModel, modality: Modality) -> Projector:
     with torch.no_grad():  # Through the module, since some families scale what the table holds.
         sample = table(torch.arange(0, table.num_embeddings, table.num_embeddings // 1000 + 1, device=lm.device))
     scale = float(sample.float().square().mean().sqrt())
-    return Projector(modality.settings, modality.feature_size, sample.shape[1], scale).to(lm.device)
+    projector = _bare_projector(modality, sample.shape[1])
+    projector.match_scale(scale)
+    return projector.to(lm.device)
+
+
+def _bare_projector(modality: Modality, hidden_size: int) -> Projector:
+    settings = modality.settings.for_projector()
+    projector = PROJECTORS[settings.projector](settings, modality.feature_size, hidden_size)
+    projector.settings, projector.feature_size, projector.hidden_size = settings, modality.feature_size, hidden_size
+    return projector
 
 
 def _build_projectors(

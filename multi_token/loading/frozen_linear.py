@@ -1,4 +1,4 @@
-"""Quicker products, forward and backward, for a frozen language model on a CPU."""
+"""Quicker linear layers, forward and backward, for a frozen language model on a CPU."""
 
 import contextlib
 import functools
@@ -40,11 +40,11 @@ def _widened(weight: Tensor, tokens: int) -> Iterator[tuple[slice, Tensor]]:
         yield slice(start, start + step), wide[: len(rows)].copy_(rows)
 
 
-def _narrow_forwards(weight: Tensor, inputs: Tensor) -> Tensor:
+def _half_forwards(weight: Tensor, inputs: Tensor) -> Tensor:
     return torch.cat([inputs @ rows.T for _, rows in _widened(weight, len(inputs))], 1)
 
 
-def _narrow_backwards(weight: Tensor, gradients: Tensor) -> Tensor:
+def _half_backwards(weight: Tensor, gradients: Tensor) -> Tensor:
     total = gradients.new_zeros(len(gradients), weight.shape[1])
     for place, rows in _widened(weight, len(gradients)):
         total.addmm_(gradients[:, place], rows)
@@ -79,7 +79,7 @@ def frozen_linear_layers(lm: nn.Module) -> Iterator[None]:
             if weight.dtype == torch.float32 and packs:
                 pair = compat.onednn_linear(weight, None), compat.onednn_linear(weight.T.contiguous(), None)
             elif weight.dtype != torch.float32 and not compat.has_native_bfloat16():
-                pair = functools.partial(_narrow_forwards, weight), functools.partial(_narrow_backwards, weight)
+                pair = functools.partial(_half_forwards, weight), functools.partial(_half_backwards, weight)
             else:
                 continue
             vars(layer)["forward"] = functools.partial(_forward, layer, *pair)

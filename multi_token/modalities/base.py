@@ -23,7 +23,6 @@ from multi_token.media.source import Access
 from multi_token.media.video import Clip, decode_clip
 from multi_token.modalities.segments import FeatureRows, Markup, Segment
 from multi_token.projectors import ProjectorSettings
-from multi_token.settings.base import added_field
 
 Decoded = TypeVar("Decoded")  # What `decode` makes and `encode` takes.
 MediaType = Literal["image", "audio", "video", "text", "vector", "signal", "file", "value"]
@@ -40,12 +39,12 @@ class ModalitySettings(ProjectorSettings):
     data_key: str = Field(min_length=1)
     encoder: str | None = None
     revision: str | None = None
-    tower: str | None = added_field(None)  # The part of the encoder's model to use, by its dotted path.
+    tower: str | None = None  # The part of the encoder's model to use, by its dotted path.
     layer: int = -1
     pooling: Literal["none", "mean", "cls", "adaptive"] = "none"
     # Set where the base model's own chat template places the items, with the text that it expects around them.
     template_part: str | None = None
-    template_token: str | None = added_field(None)  # What that template writes for an item, if not the placeholder.
+    template_token: str | None = None  # What that template writes for an item, if not the placeholder.
     before: str = ""
     after: str = ""
 
@@ -71,14 +70,12 @@ class Modality(ABC, Generic[Decoded]):
 
     Settings: ClassVar[type[ModalitySettings]] = ModalitySettings
     defaults: ClassVar[Mapping[str, object]] = {}
-    defaults_when_new: ClassVar[Mapping[str, object]] = {}  # Not for a checkpoint from before a setting existed.
     media_type: ClassVar[MediaType] = "file"
     feature_size: int
     sampling_rate: int = 16_000  # For audio.
     frames: int = 8  # For video.
     worth_caching: bool = True
     transcribes: bool = False
-    since_format: int = 1  # The first checkpoint format whose releases can build it.
     learns_from_scratch: ClassVar[bool] = False  # Its modules start at random, and so always learn with its projector.
 
     def __init__(self, settings: ModalitySettings, device: torch.device) -> None:

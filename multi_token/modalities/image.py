@@ -21,7 +21,6 @@ from multi_token.modalities import pretrained
 from multi_token.modalities.base import Decoded, MediaType, Modality, ModalitySettings, pool, pooled_count
 from multi_token.modalities.segments import FeatureRows, Markup, Segment
 from multi_token.modalities.towers import EncoderModality
-from multi_token.settings.base import added_field
 
 _BARS = (122, 116, 104)
 logger = logging.getLogger(__name__)
@@ -95,19 +94,18 @@ class PixelSettings(ModalitySettings):
 
 class PatchSettings(PixelSettings):
     # Rows and columns of patches, where they are not the largest square that fits. "find" asks the encoder.
-    grid: tuple[int, int] | Literal["find"] | None = added_field(None)
+    grid: tuple[int, int] | Literal["find"] | None = None
 
 
 class PictureSettings(PatchSettings):
-    max_tiles: int = added_field(1, ge=1, le=256)
-    letterbox: bool = added_field(False)  # Keeps a picture's shape between grey bars, as llama.cpp does.
+    max_tiles: int = Field(1, ge=1, le=256)
+    letterbox: bool = False  # Keeps a picture's shape between grey bars, as llama.cpp does.
 
 
 class PatchModality(EncoderModality[Decoded]):
     """Runs an image encoder on pictures of one size, and pools each in its grid of patches."""
 
     settings: PatchSettings
-    defaults_when_new = {"grid": "find"}
     has_summary: bool  # A class token or a pooled output, as wide as its patches.
     extra_tokens: int  # Class and register tokens.
 
@@ -256,7 +254,6 @@ class ShapedPicture(EncoderModality[dict[str, Tensor]]):
     Settings = PixelSettings
     defaults = Picture.defaults
     media_type = "image"
-    since_format = 2
 
     def __init__(self, settings: PixelSettings, device: torch.device) -> None:
         super().__init__(settings, device)

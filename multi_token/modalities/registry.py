@@ -1,19 +1,19 @@
 """Builder names, and the modality that each makes."""
 
-import runpy
 from collections.abc import Callable, Collection, Mapping, Sequence
-from importlib import import_module, metadata
+from importlib import import_module
 from typing import TypeVar
 
 import torch
 
-from multi_token.errors import MultiTokenError, suggestion, summary
+from multi_token.errors import MultiTokenError, summary
 from multi_token.modalities import pretrained
 from multi_token.modalities.base import Modality
 from multi_token.modalities.towers import EncoderModality, encoder_config
+from multi_token.plugins import Registry
+from multi_token.projectors import PROJECTORS
 from multi_token.settings.modalities import ModalitySpec
 
-ENTRY_POINT_GROUP = "multi_token.modalities"
 ModalityClass = TypeVar("ModalityClass", bound=type[Modality])
 _CLIP = "openai/clip-vit-large-patch14-336"
 _SOUND = {"placeholder": "<sound>", "data_key": "sounds"}
@@ -46,7 +46,7 @@ _BUILT_IN: dict[str, tuple[str, Mapping[str, object]]] = {
     "original:xclip": ("original:ConsecutiveXClip", {}),
     "original:gte": ("original:CutDocument", {}),
 }
-_registered: dict[str, type[Modality]] = {}
+_PLUGINS = Registry[type[Modality]]("modality builder", "modalities", reserved=_BUILT_IN)
 Values = Mapping[str, object]
 _USUAL_FACTOR = {"stack": 8, "pixel_shuffle": 2, "temporal": 2}
 _USUAL_TOKENS = {"expand": 4, "resampler": 16}
@@ -65,23 +65,10 @@ def register_modality(name: str) -> Callable[[ModalityClass], ModalityClass]:
     """
 
     def register(modality: ModalityClass) -> ModalityClass:
-        if name in _BUILT_IN:
-            raise MultiTokenError(f"{name} is a built-in modality builder. Choose another name.")
-        _registered[name] = modality
+        _PLUGINS.add(name, modality, module=modality.__module__)
         return modality
 
     return register
-
-
-def load_plugin(name: str) -> None:
-    """Runs a file that ends in .py, or imports a module, that registers modalities."""
-    try:
-        if name.endswith(".py"):
-            runpy.run_path(name)
-        else:
-            import_module(name)
-    except (ImportError, FileNotFoundError) as error:
-        raise MultiTokenError(f"The plugin {name} cannot be imported: {error}. Install what it needs.") from error
 
 
 def _find(builder: str) -> tuple[type[Modality], Mapping[str, object]]:
@@ -89,16 +76,7 @@ def _find(builder: str) -> tuple[type[Modality], Mapping[str, object]]:
         place, preset = _BUILT_IN[builder]
         module, name = place.split(":")
         return getattr(import_module(f"multi_token.modalities.{module}"), name), preset
-    if builder in _registered:
-        return _registered[builder], {}
-    installed = metadata.entry_points(group=ENTRY_POINT_GROUP)
-    if builder in installed.names:
-        return installed[builder].load(), {}
-    known = [name for name in (*_BUILT_IN, *_registered, *installed.names) if ":" not in name]
-    raise MultiTokenError(
-        f"There is no modality builder {builder!r}.{suggestion(builder, known)} For your own modality, install its "
-        f"package or pass --plugin FILE.py. The builders are: {', '.join(known)}."
-    )
+    return _PLUGINS[builder], {}
 
 
 def builder_class(builder: str) -> type[Modality]:
@@ -138,10 +116,13 @@ def build_modality(
 ) -> Modality:
     modality, preset, source = _settle(spec)
     defaults = {"placeholder": f"<{spec.builder}>", "data_key": f"{spec.builder}s", **modality.defaults, **preset}
-    values = complete_settings({**defaults, **(modality.defaults_when_new if new else {})}, {**spec.given(), **source})
+    if new and "grid" in modality.Settings.model_fields:  # A stored modality that has no grid was trained without one.
+        defaults.setdefault("grid", "find")
+    values = complete_settings(defaults, {**spec.given(), **source})
     if max_tiles and "max_tiles" in modality.Settings.model_fields:
         values["max_tiles"] = max_tiles
     settings = modality.Settings.parse(values, where=f"modality {spec.builder}")
+    settings.for_projector()  # So that an unknown projector or option is refused before the encoder loads.
     try:
         with torch.no_grad():
             return modality(settings, device)
@@ -188,7 +169,8 @@ def complete_settings(defaults: Values, given: Values) -> dict[str, object]:
 
 def _pooling(defaults: Values, given: Values) -> object:
     projector = given.get("projector")
-    if projector in ("stack", "pixel_shuffle", "resampler"):  # These shorten the rows themselves.
+    is_plugin = projector is not None and projector not in PROJECTORS.built_in
+    if is_plugin or projector in ("stack", "pixel_shuffle", "resampler"):  # These shorten the rows themselves.
         return "none"
     if projector == "expand" and defaults["projector"] != "expand":  # It makes several tokens of each row.
         return "mean"
@@ -206,6 +188,8 @@ def _projector(defaults: Values, pooling: str) -> object:
 def _factor(projector: str, usual: Values, given: Values) -> object:
     if projector in _USUAL_FACTOR:
         return given.get("factor", usual.get("factor") or _USUAL_FACTOR[projector])
+    if projector not in PROJECTORS.built_in:
+        return given.get("factor", 1)
     if given.get("factor", 1) != 1:
         raise MultiTokenError("factor applies only to the stack, pixel_shuffle and temporal projectors. Remove it.")
     return 1
@@ -218,6 +202,8 @@ def _tokens(projector: str, pooling: str, usual: Values, given: Values) -> objec
         raise MultiTokenError(f"Adaptive pooling and the {projector} projector both set tokens. Use one.")
     if by_projector or by_pooling:
         return given.get("tokens", usual.get("tokens") or _USUAL_TOKENS.get(projector, _USUAL_POOLED_TOKENS))
+    if projector not in PROJECTORS.built_in:
+        return given.get("tokens")
     if given.get("tokens"):
         raise MultiTokenError("tokens needs adaptive pooling, or the expand or resampler projector. Choose one.")
     return None

@@ -60,7 +60,6 @@ class Signal(Modality[np.ndarray]):
     media_type = "signal"
     learns_from_scratch = True
     worth_caching = False
-    since_format = 2
 
     def __init__(self, settings: SignalSettings, device: torch.device) -> None:
         super().__init__(settings, device)

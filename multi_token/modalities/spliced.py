@@ -47,7 +47,6 @@ class _NoLanguageModel(nn.Module):
 
 class Spliced(EncoderModality[dict[str, Tensor]]):
     processor_argument: ClassVar[str]
-    since_format = 2
 
     def __init__(self, settings: ModalitySettings, device: torch.device) -> None:
         super().__init__(settings, device)

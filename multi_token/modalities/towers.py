@@ -26,17 +26,10 @@ class _Codec(nn.Module):
     def __init__(self, codec: PreTrainedModel) -> None:
         super().__init__()
         self.config, self.encoder = codec.config, codec.encoder
-        parts = dict(codec.named_children())  # Mimi has these beside its encoder in older transformers, and else in it.
-        self.transformer = parts.get("encoder_transformer")
-        self.downsample = parts.get("downsample")
 
     def forward(self, input_values: Tensor, **_: object) -> BaseModelOutput:
         output = self.encoder(input_values)
         latents = getattr(output, "latents", output)  # (clips, features, frames)
-        if self.transformer is not None:
-            latents = self.transformer(latents.mT, use_cache=False)[0].mT
-        if self.downsample is not None:
-            latents = self.downsample(latents)
         return BaseModelOutput(last_hidden_state=latents.mT, hidden_states=(latents.mT,))
 
 

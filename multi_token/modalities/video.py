@@ -21,7 +21,6 @@ from multi_token.modalities.base import MediaType, Modality, ModalitySettings, p
 from multi_token.modalities.image import PatchModality, PatchSettings, PixelSettings, load_image_processor
 from multi_token.modalities.segments import FeatureRows, Markup, Segment
 from multi_token.modalities.towers import EncoderModality, encoder_config
-from multi_token.settings.base import added_field
 from multi_token.settings.text import read_json_object
 
 _NAMING = {"placeholder": "<video>", "data_key": "videos"}
@@ -29,13 +28,13 @@ _MOST_FRAMES_BY_RATE = 64
 
 
 class SoundSettings(ModalitySettings):
-    sound: bool | str = added_field(False)  # An audio modality also hears the video: the only one, or this one.
+    sound: bool | str = False  # An audio modality also hears the video: the only one, or this one.
 
 
 class VideoSettings(SoundSettings, PatchSettings):
     frames: int = Field(8, ge=1, le=256)  # With `fps`, the most.
-    fps: float | None = added_field(None, ge=1e-3)
-    timestamps: bool = added_field(False)
+    fps: float | None = Field(None, ge=1e-3)
+    timestamps: bool = False
 
 
 class ClipSettings(SoundSettings, PixelSettings):
@@ -151,7 +150,6 @@ class ClipVideo(_HasSound, EncoderModality[np.ndarray]):
     settings: ClipSettings
     Settings = ClipSettings
     defaults = {**_NAMING, "pooling": "adaptive", "tokens": 4}
-    since_format = 2
 
     def __init__(self, settings: ClipSettings, device: torch.device) -> None:
         super().__init__(settings, device)

@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from transformers import (
     AutoConfig,
@@ -22,7 +23,6 @@ from multi_token.modalities.base import ModalitySettings, pool, pooled_count
 from multi_token.modalities.segments import FeatureRows, Segment
 from multi_token.modalities.towers import EncoderModality
 from multi_token.modalities.transcriber import Transcriber
-from multi_token.settings.base import added_field
 
 _WINDOW_STEP = 64  # Encoder frames, or 1.28 s. Clips that round up to the same window share a batch.
 _FRAMES_A_BATCH = 12_000
@@ -32,8 +32,8 @@ class WhisperSettings(ModalitySettings):
     window: Literal["clip", "full"] = "clip"  # Near the clip's own length, or padded to 30 s as Whisper was trained.
     transcript: bool = False  # Put Whisper's own transcript, as text, after the acoustic tokens.
     language: str | None = None  # Of the transcript. Default: detected for each clip.
-    frame_multiple: int = added_field(1, ge=1, le=1500)  # Frames past a clip's end are kept, up to a multiple of this.
-    mel_floor: float | None = added_field(None, ge=1e-10)  # The least power in the spectrogram. Whisper's is 1e-10.
+    frame_multiple: int = Field(1, ge=1, le=1500)  # Frames past a clip's end are kept, up to a multiple of this.
+    mel_floor: float | None = Field(None, ge=1e-10)  # The least power in the spectrogram. Whisper's is 1e-10.
 
 
 class Whisper(EncoderModality[np.ndarray]):

@@ -63,10 +63,11 @@ class Settings(BaseModel):
 
 
 class CommandSettings(Settings):
-    plugin: Names = Field([], description="Files or modules that register modalities.")
+    plugin: Names = Field(
+        [], description="Files or modules that register modalities, projectors, objectives or metrics."
+    )
 
 
-Value = TypeVar("Value")
 First = TypeVar("First", bound=Settings)
 Second = TypeVar("Second", bound=Settings)
 
@@ -78,8 +79,3 @@ def parse_all(values: Mapping[str, object], first: type[First], second: type[Sec
         if name not in known:
             raise InputError(f"{quoted(name)} is not supported.{suggestion(name, known)}")
     return first.take(dict(values)), second.take(dict(values))
-
-
-def added_field(default: Value, *, ge: float | None = None, le: float | None = None) -> Value:
-    """A setting that format 1 did not have. At its default a checkpoint leaves it out, and so stays in that format."""
-    return Field(default, ge=ge, le=le, exclude_if=lambda value: value == default)

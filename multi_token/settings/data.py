@@ -70,4 +70,5 @@ class EvaluateSettings(CacheSettings, PredictSettings):
     report: Path | None = Field(None, description="Where to write a page of the scores and the worst rows, as HTML.")
     group_by: str | None = Field(None, description="Also give the scores for each value of this column.")
     max_bad_rows: float = Field(0, ge=0, description="Bad rows to skip: a count, or below 1 a fraction.")
+    metrics: Names = Field([], description="Scores to give besides the usual ones, such as a plugin's.")
     no_shuffled: bool = Field(False, description="Skip the score with shuffled media.")

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, ConfigDict, model_validator
 
 from multi_token.settings.augmentation import Augmentation
-from multi_token.settings.base import Settings, added_field, as_list, path_as_text
+from multi_token.settings.base import Settings, as_list, path_as_text
 
 EncoderTraining = Annotated[Literal["lora", "full", "none"], BeforeValidator(lambda value: value or "none")]
 
@@ -20,8 +20,8 @@ class ModalitySpec(Settings):
     encoder: str | None = None
     revision: str | None = None
     # For a run, and not part of the modality.
-    train_encoder: EncoderTraining | None = added_field(None)
-    augment: Augmentation | None = added_field(None)
+    train_encoder: EncoderTraining | None = None
+    augment: Augmentation | None = None
 
     @model_validator(mode="before")
     @classmethod

@@ -1,7 +1,5 @@
 """What a model is made of, and what a training run can be told besides transformers' TrainingArguments."""
 
-from typing import Literal
-
 from pydantic import Field
 
 from multi_token.settings.augmentation import Augmentation
@@ -70,15 +68,10 @@ class TrainSettings(CacheSettings, DataSettings, ModelSettings):
     bits: Bits | None = Field(None, description="Precision of the frozen LM: 32 or 16, or 8 or 4 for QLoRA.")
     model_max_length: int | None = Field(None, ge=2, description="A longer row is a bad row. Default: the context.")
     max_bad_rows: float = Field(0.01, ge=0, description="Bad rows to skip: a count, or below 1 a fraction.")
-    objective: Literal["sft", "distill", "dpo"] = Field(
-        "sft", description="Learn the answers (sft), the LM's reply to transcripts (distill), or preferences (dpo)."
+    objective: str = Field(
+        "sft",
+        description="What to learn: sft, distill, dpo, or a plugin's objective.",
     )
-    distill: bool = Field(False, description="The same as --objective distill.")
-    dpo_beta: float = Field(0.1, gt=0, description="The higher, the nearer the model stays to its start.")
-    dpo_sft_weight: float = Field(
-        1.0, ge=0, description="The weight of the chosen answer's own likelihood in the loss."
-    )
-    distill_temperature: float = Field(2.0, gt=0, description="Softens both distributions.")
     streaming: bool = Field(False, description="Read rows as they are needed. Needs --max_steps.")
     attn_implementation: str | None = Field(None, description="transformers' name for it, such as flash_attention_2.")
     packing: bool = Field(True, description="Pack rows together in place of padding them.")

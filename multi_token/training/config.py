@@ -4,7 +4,7 @@ import dataclasses
 import json
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -16,16 +16,17 @@ from multi_token import compat
 from multi_token.data.sources import Rows, several_datasets
 from multi_token.errors import MultiTokenError, require_package, suggestion, summary
 from multi_token.loading import hardware
+from multi_token.plugins import load_plugins
 from multi_token.settings.recipes import apply_recipe, find_config
 from multi_token.settings.training import TrainSettings
+from multi_token.training.objectives import OBJECTIVES, Objective
 
 _FIELDS = {field.name for field in dataclasses.fields(TrainingArguments)}
-CHECKPOINTING = "activation_checkpointing" if "activation_checkpointing" in _FIELDS else "gradient_checkpointing"
 _RENAMED = {
     "evaluation_strategy": "eval_strategy",
     "warmup_ratio": "warmup_steps",  # Below 1 it is a ratio.
-    "gradient_checkpointing": CHECKPOINTING,
-    "gradient_checkpointing_kwargs": f"{CHECKPOINTING}_kwargs",
+    "gradient_checkpointing": "activation_checkpointing",
+    "gradient_checkpointing_kwargs": "activation_checkpointing_kwargs",
 }
 # Trainer's versions of these would bypass our checkpoints or our loss.
 _REFUSED = {
@@ -52,6 +53,7 @@ _DEFAULTS: dict[str, object] = {
 @dataclass(frozen=True)
 class TrainConfig:
     settings: TrainSettings
+    objective_flags: Mapping[str, object]
     trainer_flags: Mapping[str, object]  # Those given for TrainingArguments, under their present names.
     datasets: Sequence[Rows]
     eval_rows: Rows | None
@@ -65,9 +67,15 @@ class TrainConfig:
     def validates(self) -> bool:
         return self.eval_rows is not None or bool(self.settings.validation_fraction)
 
+    def make_objective(self, defaults: Mapping[str, object]) -> Objective:
+        """`defaults` stand in for those of its own settings."""
+        kind = OBJECTIVES[self.settings.objective]
+        known = {name: value for name, value in defaults.items() if name in kind.Settings.model_fields}
+        return kind(kind.Settings.parse({**known, **self.objective_flags}))
+
 
 def is_on(value: object) -> bool:
-    return str(value).lower() not in ("false", "0", "no", "none")
+    return str(value).lower() not in ("false", "0", "0.0", "no", "none")
 
 
 def read_config(
@@ -80,37 +88,41 @@ def read_config(
     for given, flag in ((rows, "dataset_path"), (eval_rows, "eval_dataset_path")):
         if given is not None and flags.get(flag):
             raise MultiTokenError(f"Give rows or {flag}, not both.")
-    values = apply_recipe(flags)
-    ours = {key: value for key, value in values.items() if key in TrainSettings.model_fields}
-    theirs = {_RENAMED.get(key, key): value for key, value in values.items() if key not in ours and value is not None}
-    for key, value in theirs.items():
-        if key not in _FIELDS:
-            known = [f"--{name}" for name in (*TrainSettings.model_fields, *_FIELDS, *_RENAMED)]
-            raise MultiTokenError(f"There is no flag or setting --{key}.{suggestion(f'--{key}', known)}")
-        if key in _REFUSED and is_on(value):
-            raise MultiTokenError(f"--{key} is not supported. {_REFUSED[key]}")
-    settings = _with_one_objective(TrainSettings.parse(ours))
+    values = dict(apply_recipe(flags))
+    settings = TrainSettings.take(values)
+    load_plugins(settings.plugin)
+    objective_fields = OBJECTIVES[settings.objective].Settings.model_fields
+    objective_flags = {key: values.pop(key) for key in objective_fields if key in values}
+    trainer_flags = {_RENAMED.get(key, key): value for key, value in values.items() if value is not None}
+    for key, value in trainer_flags.items():
+        _check_trainer_flag(key, value, objective_fields)
     datasets = settings.dataset_path if rows is None else several_datasets(rows)
     if not datasets:
         raise MultiTokenError("--dataset_path is required. In Python, give rows.")
     if settings.dataset_weights and len(settings.dataset_weights) != len(datasets):
         raise MultiTokenError(f"--dataset_weights needs one number for each of the {len(datasets)} datasets.")
     config = TrainConfig(
-        settings, theirs, datasets, settings.eval_dataset_path if eval_rows is None else eval_rows, callbacks
+        settings,
+        objective_flags,
+        trainer_flags,
+        datasets,
+        settings.eval_dataset_path if eval_rows is None else eval_rows,
+        callbacks,
     )
     _check_validation(config)
     return config
 
 
-def _with_one_objective(settings: TrainSettings) -> TrainSettings:
-    if settings.distill and "objective" in settings.model_fields_set and settings.objective != "distill":
-        raise MultiTokenError(f"--distill is another objective than {settings.objective}. Give one.")
-    objective = "distill" if settings.distill else settings.objective
-    if objective != "dpo" and (given := {"dpo_beta", "dpo_sft_weight"} & settings.model_fields_set):
-        raise MultiTokenError(f"--{min(given)} needs --objective dpo.")
-    if objective == "dpo" and settings.streaming:
-        raise MultiTokenError("--objective dpo scores its rows before the first step. Remove --streaming.")
-    return settings.model_copy(update={"objective": objective, "distill": objective == "distill"})
+def _check_trainer_flag(key: str, value: object, objective_fields: Collection[str]) -> None:
+    owners = [name for name, objective in OBJECTIVES.entries.items() if key in objective.Settings.model_fields]
+    if owners and (key not in _FIELDS or is_on(value)):
+        raise MultiTokenError(f"--{key} needs --objective {owners[0]}.")
+    if key not in _FIELDS:
+        known = [f"--{name}" for name in (*TrainSettings.model_fields, *objective_fields, *_FIELDS, *_RENAMED)]
+        hint = f" Give --objective {key}." if key in OBJECTIVES.entries else suggestion(f"--{key}", known)
+        raise MultiTokenError(f"There is no flag or setting --{key}.{hint}")
+    if key in _REFUSED and is_on(value):
+        raise MultiTokenError(f"--{key} is not supported. {_REFUSED[key]}")
 
 
 def _check_validation(config: TrainConfig) -> None:
@@ -179,8 +191,6 @@ def _check_flags(config: TrainConfig, device: torch.device) -> None:
         raise MultiTokenError(
             f"--{needs_gpu[0]} needs an NVIDIA GPU, and this run is on {device.type}. Remove the flag."
         )
-    if config.settings.objective != "sft" and is_on(given.get("label_smoothing_factor")):
-        logger.warning("--label_smoothing_factor has no effect with --objective %s.", config.settings.objective)
     if config.settings.streaming and "max_steps" not in given:
         raise MultiTokenError("A stream has no length, so --streaming needs --max_steps.")
     if is_on(given.get("fsdp")) and int(os.environ.get("WORLD_SIZE", 1)) == 1:

@@ -6,7 +6,7 @@ import itertools
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from transformers import TrainingArguments
@@ -30,6 +30,7 @@ from multi_token.modalities.image import Picture
 from multi_token.settings.augmentation import Augmentation
 from multi_token.settings.modalities import ModalitySpec
 from multi_token.training.config import TrainConfig, data_seed
+from multi_token.training.objectives import Objective
 from multi_token.training.sampling import CheckedRows, StreamedRows, cut_validation
 from multi_token.training.trainable import TrainableParts
 
@@ -49,7 +50,7 @@ class Defaults:
     learns_end_token: bool = True
     follows_reasoning: bool = True  # Rows that reason switch on the template's generation prompt to reason.
     published_tiles: bool = True
-    dpo_sft_weight: float = 1.0
+    objective_flags: Mapping[str, object] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -157,7 +158,9 @@ class Datasets:
     defaults: Defaults
 
 
-def open_datasets(config: TrainConfig, resolved: ResolvedModel, defaults: Defaults, *, writers: int = 1) -> Datasets:
+def open_datasets(
+    config: TrainConfig, resolved: ResolvedModel, objective: Objective, defaults: Defaults, *, writers: int = 1
+) -> Datasets:
     """New modalities are fitted to the training rows."""
     settings, description, processor = config.settings, resolved.description, resolved.processor
     named = {kind_of(Path(rows).name): rows for rows in config.datasets if isinstance(rows, str | Path)}
@@ -169,8 +172,9 @@ def open_datasets(config: TrainConfig, resolved: ResolvedModel, defaults: Defaul
         Conversations,
         processor=processor.with_questions(first_questions(description, processor)),
         store=None if settings.streaming and not settings.feature_cache else open_cache(settings, writers=writers),
-        need_transcripts=settings.objective == "distill",
-        pairs="required" if settings.objective == "dpo" else "refused",
+        need_transcripts=objective.reads_transcripts,
+        pairs="required" if objective.reads_pairs else "refused",
+        check_example=objective.check_row if type(objective).check_row is not Objective.check_row else None,
     )
     training = [
         opened(rows, settings=settings, usual_splits=TRAIN_SPLITS, streaming=settings.streaming)
@@ -219,8 +223,6 @@ def load_run_data(
     for data in (*training, *evaluation):
         data.processor = processor.with_context(settings.model_max_length).for_disk_cache(changing=parts.encoders)
     augmentations = choose_augmentations(settings.augment, resolved.description.modalities, processor.modalities)
-    if augmentations and settings.objective == "dpo":
-        raise MultiTokenError("--objective dpo scores each row once, before the first step. Remove --augment.")
     augmenter = Augmenter(augmentations, arguments.seed) if augmentations else None
     limit = SAMPLE_ROWS if settings.streaming else None
     ranks = (arguments.process_index, arguments.world_size)

@@ -5,6 +5,7 @@ import filecmp
 import hashlib
 import inspect
 import logging
+import zipfile
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -43,18 +44,56 @@ def defaults_of(saved: Mapping[str, object]) -> Defaults:
         learns_end_token=False,
         follows_reasoning=False,
         published_tiles=False,
-        dpo_sft_weight=0.0,
+        objective_flags={"dpo_sft_weight": 0.0},
     )
     return replace(older, **stored) if isinstance(stored := saved.get("defaults"), dict) else older
 
 
+def in_present_terms(saved: Mapping[str, JsonValue]) -> Values:
+    """A run's stored settings, with those that its release did not record."""
+    implied: Values = {
+        "objective": "distill" if saved.get("distill") else "dpo" if saved.get("dpo_beta") else "sft",
+        "validation_fraction": 0,
+        "dpo_sft_weight": 0,
+        "lora_target_modules": [],
+        "use_dora": False,
+        "use_rslora": False,
+    }
+    return {**implied, **saved}
+
+
+def objective_state(checkpoint: Path) -> Values:
+    """Release 0.2 kept DPO's reference scores in a file of their own."""
+    file = checkpoint / "reference_margins.json"
+    return {"reference": read_json_object(file)} if file.exists() else {}
+
+
+def damage_without_hashes(checkpoint: Path, saved: Values) -> str | None:
+    """Release 0.1 recorded none for these files, but torch's archives hold checksums of their own."""
+    read_json_object(checkpoint / "trainer_state.json")
+    ranks = int(str(saved["world_size"]))
+    needed = ["rng_state.pth"] if ranks == 1 else [f"rng_state_{rank}.pth" for rank in range(ranks)]
+    if any(checkpoint.glob("optimizer_*.pt")):  # FSDP
+        needed += [f"optimizer_{rank}.pt" for rank in range(ranks)]
+    elif not any(checkpoint.glob("global_step*")):  # DeepSpeed keeps its own in there.
+        needed += ["optimizer.pt", "scheduler.pt"]
+    for file in [*(checkpoint / name for name in needed), *checkpoint.glob("global_step*/*.pt")]:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                if archive.testzip():
+                    return f"{file.name} is changed"
+        except zipfile.BadZipFile:
+            return f"{file.name} is cut or changed"
+    return None
+
+
 def half_moved_files(folder: Path, saves: list[Path]) -> list[str]:
-    """Up to release 0.2, a kill could leave a run's native model without its manifest. Its files equal a save's."""
+    """Up to release 0.2, a kill could leave a run's finished model without its manifest. Its files equal a save's."""
     copies = [
-        file.name
-        for file in folder.iterdir()
-        if file.is_file()
-        and any((save / file.name).is_file() and filecmp.cmp(file, save / file.name, shallow=False) for save in saves)
+        name
+        for name in [*(path.name for path in folder.iterdir()), f"{WEIGHTS_FOLDER}/config.json"]
+        if (folder / name).is_file()
+        and any((save / name).is_file() and filecmp.cmp(folder / name, save / name, shallow=False) for save in saves)
     ]
     return [*copies, CARD, LOSS_PLOT, TRAINER_STATE, WEIGHTS_FOLDER] if copies else []
 

@@ -4,12 +4,13 @@ import contextlib
 import json
 import logging
 import os
-import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from transformers import TrainingArguments
+import torch
+from pydantic import JsonValue
+from transformers import TrainerState, TrainingArguments
 
 from multi_token.checkpoints.manifest import (
     CARD,
@@ -35,28 +36,21 @@ from multi_token.settings.training import TrainSettings
 from multi_token.training import migrations
 from multi_token.training.data import Defaults, RunData
 from multi_token.training.migrations import defaults_of, half_moved_files
+from multi_token.training.objectives import Objective
 from multi_token.training.trainable import LORA_SETTINGS, LearningRates, TrainableParts
 from multi_token.training.validation import Selection
 
 RUN_SETTINGS = "run_settings.json"
 STATE_FILES = "state_files.json"  # The SHA-256 of each file that the manifest does not list.
-REFERENCE = "reference_margins.json"  # For DPO.
+OBJECTIVE_STATE = "objective.pt"
 _DECISIVE_ARGUMENTS = (
     *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "max_steps", "num_train_epochs"),
     *("per_device_train_batch_size", "gradient_accumulation_steps", "world_size", "dataloader_drop_last"),
     *("optim", "optim_args", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm"),
-    *("seed", "data_seed", "bf16", "fp16", "label_smoothing_factor", "neftune_noise_alpha"),
+    *("seed", "data_seed", "bf16", "fp16", "neftune_noise_alpha"),
 )
-_DECISIVE_SETTINGS = {"dataset_weights", "bits", "streaming", "distill", "validation_fraction"}
-# What a run of release 0.1, which recorded none of these, had.
-_ADDED_SETTINGS: dict[str, object] = {
-    "validation_fraction": 0,
-    "dpo_beta": None,
-    "dpo_sft_weight": 0,
-    "lora_target_modules": [],
-    "use_dora": False,
-    "use_rslora": False,
-}
+_LENGTH = ("max_steps", "num_train_epochs")
+_DECISIVE_SETTINGS = {"dataset_weights", "bits", "streaming", "objective", "validation_fraction"}
 logger = logging.getLogger(__name__)
 
 
@@ -97,31 +91,12 @@ def find_damage(checkpoint: Path) -> str | None:
     try:
         verify_files(checkpoint, read_manifest(checkpoint / MANIFEST))
         if "digests" not in read_json_object(checkpoint / RUN_SETTINGS):
-            return _damage_without_hashes(checkpoint)
+            return migrations.damage_without_hashes(checkpoint, read_json_object(checkpoint / RUN_SETTINGS))
         for name, expected in read_json_object(checkpoint / STATE_FILES).items():
             if file_hash(checkpoint / name) != expected:
                 return f"{name} is cut or changed"
     except (MultiTokenError, OSError) as error:
         return summary(error).rstrip(".")
-    return None
-
-
-def _damage_without_hashes(checkpoint: Path) -> str | None:
-    """Release 0.1 recorded none for these files, but torch's archives hold checksums of their own."""
-    read_json_object(checkpoint / "trainer_state.json")
-    ranks = int(str(read_json_object(checkpoint / RUN_SETTINGS)["world_size"]))
-    needed = ["rng_state.pth"] if ranks == 1 else [f"rng_state_{rank}.pth" for rank in range(ranks)]
-    if any(checkpoint.glob("optimizer_*.pt")):  # FSDP
-        needed += [f"optimizer_{rank}.pt" for rank in range(ranks)]
-    elif not any(checkpoint.glob("global_step*")):  # DeepSpeed keeps its own in there.
-        needed += ["optimizer.pt", "scheduler.pt"]
-    for file in [*(checkpoint / name for name in needed), *checkpoint.glob("global_step*/*.pt")]:
-        try:
-            with zipfile.ZipFile(file) as archive:
-                if archive.testzip():
-                    return f"{file.name} is changed"
-        except zipfile.BadZipFile:
-            return f"{file.name} is cut or changed"
     return None
 
 
@@ -135,12 +110,17 @@ class RunFingerprint:
     def to_json(self) -> str:
         return json.dumps({**self.settings, "defaults": asdict(self.data.defaults), "digests": self.digests}, indent=2)
 
-    def difference(self, checkpoint: Path, *, insisting: bool) -> str | None:
+    def goes_past(self, checkpoint: Path) -> bool:
+        state = TrainerState.load_from_json(str(checkpoint / TRAINER_STATE))
+        steps, epochs = (float(str(self.settings[key])) for key in _LENGTH)
+        return steps > state.max_steps if steps > 0 else epochs > state.epoch and state.global_step == state.max_steps
+
+    def difference(self, checkpoint: Path, *, insisting: bool, longer: bool) -> str | None:
         """What has changed since the save, in words. With `insisting` the user vouches for what cannot be checked."""
         saved = read_json_object(checkpoint / RUN_SETTINGS)
         present = json.loads(json.dumps(self.settings))
-        for key, value in (_ADDED_SETTINGS | saved).items():
-            if key in present and value != present[key]:
+        for key, value in migrations.in_present_terms(saved).items():
+            if key in present and not (longer and key in _LENGTH) and value != present[key]:
                 return f"`{key}` was {value} and is now {present[key]}"
         if not isinstance(digests := saved.get("digests"), dict):
             return migrations.difference_from_0_1(saved, self.resolved, self.data, insisting=insisting)
@@ -151,8 +131,15 @@ class RunFingerprint:
         return f"`{changed[0]}` has changed" if changed else None
 
 
+def read_objective_state(checkpoint: Path) -> dict[str, JsonValue | torch.Tensor]:
+    if (checkpoint / OBJECTIVE_STATE).exists():
+        return torch.load(checkpoint / OBJECTIVE_STATE, weights_only=True, map_location="cpu")
+    return {**migrations.objective_state(checkpoint)}
+
+
 def fingerprint_run(
     settings: TrainSettings,
+    objective: Objective,
     arguments: TrainingArguments,
     parts: TrainableParts,
     resolved: ResolvedModel,
@@ -167,9 +154,7 @@ def fingerprint_run(
         "augment": {name: augmentation.in_use() for name, augmentation in data.augmentations.items()},
         **settings.model_dump(include=_DECISIVE_SETTINGS),
         **(settings.model_dump(include=set(LORA_SETTINGS)) if parts.lm == "lora" else {}),
-        **({"distill_temperature": settings.distill_temperature} if settings.distill else {}),
-        "dpo_beta": settings.dpo_beta if settings.objective == "dpo" else None,
-        "dpo_sft_weight": settings.dpo_sft_weight if settings.objective == "dpo" else 0,
+        **objective.settings.model_dump(mode="json"),
         "metric_for_best_model": selection.metric if selection.keeps_best else None,
         **({"eval_steps": arguments.eval_steps} if selection.keeps_best else {}),
         **{key: getattr(value := getattr(arguments, key), "value", value) for key in _DECISIVE_ARGUMENTS},
@@ -182,7 +167,7 @@ def fingerprint_run(
         "modalities": digest([_modality_digest(modality) for modality in modalities.values()]),
         "rows": data.digest,
     }
-    if selection.keeps_best or settings.objective == "dpo":
+    if selection.keeps_best or objective.state_dict():  # Its state may be about those rows.
         digests["validation rows"] = data.evaluation_digest
     if settings.model_lora_path or settings.pretrained_projectors_path:
         digests["starting checkpoint"] = _weights_digest(resolved.description)
@@ -201,32 +186,40 @@ def _weights_digest(description: ModelDescription) -> str:
 
 
 @contextlib.contextmanager
-def claim_run_folder(path: Path, *, overwrite: bool) -> Iterator["RunFolder"]:
+def claim_run_folder(path: Path, *, overwrite: bool, asked: object) -> Iterator["RunFolder"]:
     """Locks the folder, and only then looks at what it holds. Of several ranks the first does so."""
     if os.environ.get("RANK", "0") != "0":
-        yield RunFolder(OutputFolder(path), overwrite=overwrite)
+        yield RunFolder(OutputFolder(path), overwrite=overwrite, asked=asked)
         return
     with claim_folder(path, create=True) as output:
-        folder = RunFolder(output, overwrite=overwrite)
+        folder = RunFolder(output, overwrite=overwrite, asked=asked)
         folder.check_may_write()
         yield folder
 
 
 class RunFolder:
-    """An earlier model stays until the new one is whole, and an earlier run's saves until the new run has one."""
+    """An earlier model stays until the new one is whole, and an earlier run's saves until the new run has one.
 
-    def __init__(self, output: OutputFolder, *, overwrite: bool) -> None:
-        self.output, self.path, self.overwrite = output, output.path, overwrite
+    `asked` is the value of --resume_from_checkpoint.
+    """
+
+    def __init__(self, output: OutputFolder, *, overwrite: bool, asked: object = None) -> None:
+        self.output, self.path, self.overwrite, self.asked = output, output.path, overwrite, str(asked)
+        self.lengthens = self.asked.lower() == "true" and self._has_finished and not overwrite
         self._superseded: list[Path] = []
 
     @property
     def has_model(self) -> bool:
         return (self.path / MANIFEST).exists()
 
+    @property
+    def _has_finished(self) -> bool:
+        return self.has_model and not any((self.path / mark).exists() for mark in (UNFINISHED, UNFINISHED_OVERWRITE))
+
     def check_may_write(self) -> None:
         # A run that was killed just as it finished may finish again.
         was_finishing = (self.path / UNFINISHED).exists() and not (self.path / UNFINISHED_OVERWRITE).exists()
-        if not was_finishing:
+        if not was_finishing and not self.lengthens:
             self._keep_finished_model()
         self.output.refuse_foreign([*CHECKPOINT_NAMES, LOSS_PLOT, TRAINER_STATE], self._model_files())
         numbered = [path for path in self.path.glob("checkpoint-*") if is_numbered(path)]
@@ -241,7 +234,8 @@ class RunFolder:
         if self.has_model and not self.overwrite:
             raise MultiTokenError(
                 f"{self.path} already holds a finished model. "
-                "Choose another --output_dir, or pass --overwrite_output_dir."
+                "Choose another --output_dir, or pass --overwrite_output_dir. "
+                "To train it further, give --resume_from_checkpoint True and more steps or epochs."
             )
 
     def spare(self, inputs: Inputs) -> None:
@@ -249,20 +243,19 @@ class RunFolder:
         refuse_inputs(replaced, inputs)
 
     def _unfinished_saves(self) -> list[Path]:
-        is_marked = any((self.path / mark).exists() for mark in (UNFINISHED, UNFINISHED_OVERWRITE))
-        return saved_checkpoints(self.path) if is_marked or not self.has_model else []
+        return saved_checkpoints(self.path) if self.lengthens or not self._has_finished else []
 
-    def stored_defaults(self, asked: object) -> Defaults:
+    def stored_defaults(self) -> Defaults:
         """Those of the run that would be resumed, or else today's."""
-        unfinished = [] if str(asked).lower() == "false" else self._unfinished_saves()
-        for save in [Path(str(asked)), *reversed(unfinished)]:
+        unfinished = [] if self.asked.lower() == "false" else self._unfinished_saves()
+        for save in [Path(self.asked), *reversed(unfinished)]:
             with contextlib.suppress(MultiTokenError, OSError):
                 return defaults_of(read_json_object(save / RUN_SETTINGS))
         return Defaults()
 
-    def resume_point(self, fingerprint: RunFingerprint, asked: object) -> Path | None:
+    def resume_point(self, fingerprint: RunFingerprint) -> Path | None:
         """The save to go on from. Refuses if the run would have to remove what is not ours."""
-        resume = self._find_resume_point(fingerprint, asked)
+        resume = self._find_resume_point(fingerprint)
         if resume is None:
             self._keep_finished_model()
         reached = read_json_object(resume / TRAINER_STATE)["global_step"] if resume else -1
@@ -271,12 +264,12 @@ class RunFolder:
             self.output.refuse_foreign([save.name], own_names(save))
         return resume
 
-    def _find_resume_point(self, fingerprint: RunFingerprint, asked: object) -> Path | None:
+    def _find_resume_point(self, fingerprint: RunFingerprint) -> Path | None:
         """Even with `overwrite` an unfinished run of the same settings goes on, so that no work is lost."""
-        choice = str(asked).lower()
+        choice = self.asked.lower()
         if choice not in ("none", "true", "false"):
-            _check_same_run(Path(str(asked)), fingerprint, insisting=True)
-            return Path(str(asked))
+            _check_same_run(Path(self.asked), fingerprint, insisting=True)
+            return Path(self.asked)
         if not (saved := self._unfinished_saves()):
             return None
         if choice == "false":
@@ -293,11 +286,13 @@ class RunFolder:
         if not saved:
             return None
         try:
-            _check_same_run(saved[-1], fingerprint, insisting=False)
+            _check_same_run(saved[-1], fingerprint, insisting=False, longer=self.lengthens)
         except MultiTokenError:
             if self.overwrite:
                 return None
             raise
+        if self.lengthens and not fingerprint.goes_past(saved[-1]):
+            return None
         return saved[-1]
 
     def publish_save(self, staging: Path, step: int, *, most: int | None, best: int | None) -> None:
@@ -325,14 +320,14 @@ class RunFolder:
                 yield save.name
 
 
-def _check_same_run(checkpoint: Path, fingerprint: RunFingerprint, *, insisting: bool) -> None:
+def _check_same_run(checkpoint: Path, fingerprint: RunFingerprint, *, insisting: bool, longer: bool = False) -> None:
     if not (checkpoint / RUN_SETTINGS).is_file():
         raise MultiTokenError(
             f"{checkpoint} is not a mid-run checkpoint. To start from a model, use --model_lora_path."
         )
     if insisting and (damage := find_damage(checkpoint)):
         raise MultiTokenError(f"{checkpoint} is damaged: {damage}. Resume from an earlier one.")
-    if change := fingerprint.difference(checkpoint, insisting=insisting):
+    if change := fingerprint.difference(checkpoint, insisting=insisting, longer=longer):
         raise MultiTokenError(
             f"{checkpoint} cannot be resumed, because {change}. Restore it, "
             "or start afresh with another --output_dir or with --overwrite_output_dir."

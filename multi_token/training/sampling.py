@@ -7,6 +7,7 @@ import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
@@ -25,6 +26,11 @@ Row = tuple[int, int]  # A dataset, and a record in it.
 _LONE_SHARE = 0.1  # With more answers than this that occur only once, they are free text and not labels.
 
 
+class Sample(NamedTuple):
+    place: int  # Among the rows.
+    seed: int  # For the random changes to its media.
+
+
 class CheckedRows(Dataset[Example]):
     """The good rows of several datasets, one after another."""
 
@@ -40,16 +46,16 @@ class CheckedRows(Dataset[Example]):
     def __len__(self) -> int:
         return len(self.places)
 
-    def __getitem__(self, index: int) -> Example:
-        """Past the number of rows an index wraps round, and stands for another random change of the same row."""
-        data, place = self.places[index % len(self)]
-        if self.augmenter and index >= len(self):
+    def __getitem__(self, sample: Sample | int) -> Example:
+        index, seed = sample if isinstance(sample, Sample) else (sample, None)
+        data, place = self.places[index]
+        if self.augmenter and seed is not None:
             with contextlib.suppress(InputError):  # Slowed down, a clip may no longer fit.
-                return data.example(place, self.augmenter.draw(index))
+                return data.example(place, self.augmenter.draw(seed))
         return data.example(place)
 
 
-class EpochSampler(Sampler[int]):
+class EpochSampler(Sampler[Sample]):
     """The order depends only on the seed and the epoch, so a resumed run sees what an unbroken one would."""
 
     def __init__(
@@ -60,20 +66,16 @@ class EpochSampler(Sampler[int]):
         seed: int,
         epoch: Callable[[], int],
         group_size: int | None,
-        augmented: bool = False,
     ) -> None:
-        self.augmented = augmented
         self.rows, self.seed, self.epoch, self.group_size = rows, seed, epoch, group_size
         self.counts = [max(1, round(size * weight)) for size, weight in zip(rows.sizes, weights, strict=True)]
 
     def __len__(self) -> int:
         return sum(self.counts)
 
-    def __iter__(self) -> Iterator[int]:
-        if not self.augmented:
-            return self._order()
-        first = 1 + self.epoch() * len(self)
-        return (index + draw * sum(self.rows.sizes) for draw, index in enumerate(self._order(), start=first))
+    def __iter__(self) -> Iterator[Sample]:
+        draws = enumerate(self._order(), start=1 + self.epoch() * len(self))
+        return (Sample(index, seed=index + draw * sum(self.rows.sizes)) for draw, index in draws)
 
     def _order(self) -> Iterator[int]:
         shuffler = random.Random(f"{self.seed} {self.epoch()}")
@@ -193,10 +195,8 @@ def cut_validation(reports: Sequence[Report], fraction: float, seed: int) -> tup
         )
     logger.info("%d of %d rows are held out for validation.", len(held_out), total)
     cut = [{record for dataset, record in held_out if dataset == index} for index in range(len(reports))]
-    pairs = list(zip(reports, cut, strict=True))
-    return [report.only(set(report.good) - held_out) for report, held_out in pairs], [
-        report.only(held_out) for report, held_out in pairs
-    ]
+    kept = [report.only(set(report.good) - records) for report, records in zip(reports, cut, strict=True)]
+    return kept, [report.only(records) for report, records in zip(reports, cut, strict=True)]
 
 
 def _in_turn(groups: list[_Group], counts: Counter[str | int]) -> list[tuple[float, _Group]]:

@@ -21,6 +21,7 @@ from multi_token.modalities.spliced import language_model_path
 from multi_token.model import MultimodalLM
 from multi_token.settings.training import TrainSettings
 from multi_token.training.config import TrainConfig
+from multi_token.training.objectives.base import NEW_PROJECTOR_RATE
 
 logger = logging.getLogger(__name__)
 LORA_SETTINGS = {  # Ours -> peft's
@@ -28,10 +29,7 @@ LORA_SETTINGS = {  # Ours -> peft's
     "lora_target_modules": "target_modules",
     **{name: name for name in ("lora_alpha", "lora_dropout", "use_dora", "use_rslora")},
 }
-NEW_PROJECTOR_RATE = 1e-3
 _ENCODER_RATES = {"lora": 3e-4, "full": 2e-5}
-_RATES = {"frozen": NEW_PROJECTOR_RATE, "lora": 2e-4, "full": 2e-5}
-_PREFERENCE_RATES = {"frozen": 1e-4, "lora": 2e-5, "full": 1e-6}
 
 
 @dataclass(frozen=True)
@@ -55,8 +53,8 @@ def choose_trainable_parts(description: ModelDescription, settings: TrainSetting
         parts = TrainableParts("frozen", new if adds_a_modality else everything, new)
     else:
         parts = TrainableParts("full" if settings.lora_enable is False else "lora", everything, new)
-    if parts.lm == "full" and ((settings.bits or 32) < 16 or settings.distill):
-        raise MultiTokenError("--bits 8 or 4 and --distill need the base model frozen. Remove --lora_enable False.")
+    if parts.lm == "full" and (settings.bits or 32) < 16:
+        raise MultiTokenError("--bits 8 and 4 need the base model frozen. Remove --lora_enable False.")
     _warn_of_unused_settings(parts, description, settings)
     return parts
 
@@ -229,10 +227,6 @@ class LearningRates:
 
     projector: float
     encoders: Mapping[str, float]
-
-
-def default_rate(parts: TrainableParts, settings: TrainSettings) -> float:
-    return (_PREFERENCE_RATES if settings.objective == "dpo" else _RATES)[parts.lm]
 
 
 def learning_rates(

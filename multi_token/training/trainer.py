@@ -1,13 +1,11 @@
 """transformers' Trainer, with our batches, our objectives, our validation, and saves that survive a kill."""
 
 import contextlib
-import json
 import logging
 import math
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
@@ -34,31 +32,18 @@ from multi_token.data.dataset import Example
 from multi_token.errors import MultiTokenError
 from multi_token.inputs.collation import Packer
 from multi_token.loading.builder import load_projector
-from multi_token.loading.description import ModelDescription, is_adapter_weight, is_token_row
+from multi_token.loading.description import is_adapter_weight, is_token_row
 from multi_token.model import MultimodalLM
 from multi_token.training import resume
-from multi_token.training.config import TrainConfig, data_seed, rows_a_step
-from multi_token.training.data import RunData
+from multi_token.training.config import data_seed, rows_a_step
 from multi_token.training.distributed import enable_fsdp_on_cpu, gather_weights, is_sharded
-from multi_token.training.objectives import Preference, TrainingBatch, choose_objective
-from multi_token.training.resume import RunFingerprint, RunFolder
+from multi_token.training.objectives import TrainingBatch
+from multi_token.training.objectives.base import NEW_PROJECTOR_RATE, ObjectiveData
+from multi_token.training.preparation import Run
 from multi_token.training.sampling import CheckedRows, EpochSampler
-from multi_token.training.trainable import NEW_PROJECTOR_RATE, LearningRates, TrainableParts
-from multi_token.training.validation import Entry, Selection, Validator, plot_losses
+from multi_token.training.validation import Entry, Validator, plot_losses
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Run:
-    config: TrainConfig
-    parts: TrainableParts
-    data: RunData
-    outcome: ModelDescription  # Of the model that its checkpoints hold.
-    fingerprint: RunFingerprint
-    rates: LearningRates
-    selection: Selection
-    folder: RunFolder
 
 
 class SaveOnSignal(TrainerCallback):
@@ -95,15 +80,38 @@ class SaveOnSignal(TrainerCallback):
             control.should_save = control.should_training_stop = True
 
 
-class SavingTrainer(compat.TrainerHooks, Trainer):
+def _collate(examples: list[Example]) -> dict[str, list[Example]]:
+    return {"examples": examples}
+
+
+class _AtTheStart(TrainerCallback):
+    """By then the training engine has wrapped the model, and a resumed run has its state."""
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self.action = action
+
+    def on_train_begin(self, *_: object, **__: object) -> None:
+        self.action()
+
+
+class MultimodalTrainer(compat.TrainerHooks, Trainer):
     optimizer: torch.optim.Optimizer
     control: TrainerControl
     state: TrainerState
 
-    def __init__(self, model: MultimodalLM, arguments: TrainingArguments, run: Run, **options: object) -> None:
-        self.multimodal, self.run = model, run
-        self.objective = choose_objective(model, run.config.settings, arguments)
-        super().__init__(model, arguments, **options)
+    def __init__(self, model: MultimodalLM, run: Run) -> None:
+        self.multimodal, self.run, self.objective, arguments = model, run, run.objective, run.arguments
+        self.packer = Packer(model, packing=run.config.settings.packing)
+        self.interruption = SaveOnSignal()
+        super().__init__(
+            model,
+            arguments,
+            data_collator=_collate,
+            train_dataset=run.data.training,
+            eval_dataset=run.data.evaluation,
+            callbacks=[self.interruption, _AtTheStart(self._begin), *run.config.callbacks],
+        )
+        self.model_accepts_loss_kwargs = True  # `compute_loss` divides by the whole step's count itself.
         self.output = Path(arguments.output_dir)
         # Trainer would remove saves by its own rule, and leave half of one if it were killed.
         self.kept_saves, arguments.save_total_limit = arguments.save_total_limit, None
@@ -201,8 +209,8 @@ class SavingTrainer(compat.TrainerHooks, Trainer):
                         self.state.stateful_callbacks[type(callback).__name__] = callback.state()
                 self.state.save_to_json(str(staging / "trainer_state.json"))
                 (staging / resume.RUN_SETTINGS).write_text(self.run.fingerprint.to_json())
-                if isinstance(self.objective, Preference):
-                    (staging / resume.REFERENCE).write_text(json.dumps(self.objective.reference))
+                if objective_state := dict(self.objective.state_dict()):
+                    torch.save(objective_state, staging / resume.OBJECTIVE_STATE)
                 self.run.folder.publish_save(parent, step, most=self.kept_saves, best=self.state.best_global_step)
         self.accelerator.wait_for_everyone()
 
@@ -238,13 +246,14 @@ class SavingTrainer(compat.TrainerHooks, Trainer):
         if resume_from_checkpoint:
             state = TrainerState.load_from_json(str(Path(resume_from_checkpoint, "trainer_state.json")))
             # Only the last save was lost. Trainer would take one step more.
-            if state.global_step >= state.max_steps or self.run.selection.has_stalled(state.log_history):
+            is_done = state.global_step >= state.max_steps and not self.run.folder.lengthens
+            if is_done or self.run.selection.has_stalled(state.log_history):
                 self.state = state
                 self.find_best_save()
                 best = self.run.selection.keeps_best and state.best_model_checkpoint
                 return self._load_weights(Path(best or resume_from_checkpoint))
-            if isinstance(self.objective, Preference):
-                self.objective.reference = json.loads(Path(resume_from_checkpoint, resume.REFERENCE).read_text())
+            if objective_state := resume.read_objective_state(Path(resume_from_checkpoint)):
+                self.objective.load_state_dict(objective_state)
             if self.is_fsdp_enabled:
                 self._load_weights(Path(resume_from_checkpoint))
         super().train(resume_from_checkpoint)
@@ -262,36 +271,6 @@ class SavingTrainer(compat.TrainerHooks, Trainer):
         states = torch.load(folder / f"optimizer_{self.args.process_index}.pt", weights_only=True)
         self.optimizer.load_state_dict(states["optimizer"])
         self.lr_scheduler.load_state_dict(states["scheduler"])
-
-
-def _collate(examples: list[Example]) -> dict[str, list[Example]]:
-    return {"examples": examples}
-
-
-class _AtTheStart(TrainerCallback):
-    """By then the training engine has wrapped the model, and a resumed run has its state."""
-
-    def __init__(self, action: Callable[[], None]) -> None:
-        self.action = action
-
-    def on_train_begin(self, *_: object, **__: object) -> None:
-        self.action()
-
-
-class MultimodalTrainer(SavingTrainer):
-    def __init__(self, model: MultimodalLM, arguments: TrainingArguments, run: Run) -> None:
-        self.packer = Packer(model, packing=run.config.settings.packing)
-        self.interruption = SaveOnSignal()
-        super().__init__(
-            model,
-            arguments,
-            run,
-            data_collator=_collate,
-            train_dataset=run.data.training,
-            eval_dataset=run.data.evaluation,
-            callbacks=[self.interruption, _AtTheStart(self._begin), *run.config.callbacks],
-        )
-        self.model_accepts_loss_kwargs = True  # `compute_loss` divides by the whole step's count itself.
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
@@ -311,7 +290,6 @@ class MultimodalTrainer(SavingTrainer):
             seed=data_seed(self.args),
             epoch=lambda: int(self.state.epoch or 0),
             group_size=None if needs_no_padding else size * self.args.world_size,
-            augmented=bool(rows.augmenter),
         )
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
@@ -338,7 +316,7 @@ class MultimodalTrainer(SavingTrainer):
         prompts = self.multimodal.processor.encode(
             [example.prompt for example in examples], self.run.data.store, frozen_only=True
         )
-        return self.objective.make_batch(prompts, examples, self.packer)
+        return self.objective.collate(list(map(Example.encoded_as, examples, prompts)), self.packer)
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[dict[str, list[Example]]], num_batches: int, device: torch.device
@@ -368,15 +346,13 @@ class MultimodalTrainer(SavingTrainer):
 
     def _begin(self) -> None:
         self.find_best_save()
-        if isinstance(objective := self.objective, Preference) and not objective.reference:
-            rows, held_out = self.train_dataset, self.eval_dataset
-            order = list(self.train_sampler())
-            needed = self.state.max_steps * rows_a_step(self.args)
-            seen = sorted(set(order[:needed])) if needed <= len(order) else range(len(rows))
-            logger.info("Scoring %d pairs with the reference model.", len(seen))
-            objective.reference = self._validator().margins(rows, seen, objective)
-            if held_out:
-                objective.reference |= self._validator().margins(held_out, range(len(held_out)), objective)
+        data = ObjectiveData(self.train_dataset, self.eval_dataset, self._used_indices, self._validator().gather)
+        self.objective.setup(self.model_wrapped, data)
+
+    def _used_indices(self) -> Sequence[int]:
+        order = [sample.place for sample in self.train_sampler()]
+        needed = self.state.max_steps * rows_a_step(self.args)
+        return sorted(set(order[:needed])) if needed <= len(order) else range(len(self.train_dataset))
 
     def evaluate(self, *_: object, **__: object) -> dict[str, float]:
         validator, selection = self._validator(), self.run.selection

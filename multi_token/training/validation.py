@@ -3,10 +3,10 @@
 import gc
 import itertools
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from accelerate.utils import gather_object
@@ -17,7 +17,7 @@ from multi_token.checkpoints.manifest import LOSS_PLOT
 from multi_token.data.dataset import Conversations, Example
 from multi_token.errors import MultiTokenError, suggestion
 from multi_token.evaluation.evaluate import questions
-from multi_token.evaluation.metrics import TEXT_SCORES, Comparison
+from multi_token.evaluation.metrics import METRICS, Comparison
 from multi_token.evaluation.predictions import Predictor
 from multi_token.inference.completion import Completion
 from multi_token.inference.engine import sample_and_verify
@@ -29,12 +29,12 @@ from multi_token.settings.sampling import SamplingOptions
 from multi_token.settings.serving import EngineSettings
 from multi_token.training.config import TrainConfig, is_on, rows_a_step
 from multi_token.training.distributed import is_sharded
-from multi_token.training.objectives import Objective, Preference, TrainingBatch
+from multi_token.training.objectives import Objective, TrainingBatch
 from multi_token.training.sampling import CheckedRows
 
 Entry = Mapping[str, float]  # Of the log.
-_LOWER_IS_BETTER = ("loss", "wer", "cer")
 _FEWEST_STEPS = 25
+Value = TypeVar("Value")
 Row = tuple[Conversations, int]
 _LOSSES = {"loss": "training", "eval_loss": "validation"}
 _SCORES = ("exact_match", "macro_f1", "preference_accuracy", "wer", "cer", "chrf", "bleu")
@@ -66,17 +66,18 @@ class Selection:
         return self.score(entry) if self.greater_is_better else -self.score(entry)
 
 
-def choose_selection(config: TrainConfig, arguments: TrainingArguments) -> Selection:
+def choose_selection(config: TrainConfig, objective: Objective, arguments: TrainingArguments) -> Selection:
     """Also tells `arguments`, which transformers' own callbacks read."""
     settings, given = config.settings, config.trainer_flags
     metric = (arguments.metric_for_best_model or "loss").removeprefix("eval_")
-    known = ["loss", *(["preference_accuracy"] if settings.objective == "dpo" else []), *TEXT_SCORES]
+    known = ["loss", *objective.scores, *METRICS.names()]
     if metric not in known:
         raise MultiTokenError(
             f"--metric_for_best_model {metric} is not a score of this run.{suggestion(metric, known)} "
             f"It has: {', '.join(known)}."
         )
-    if metric in TEXT_SCORES and arguments.prediction_loss_only:
+    needs_answers = metric not in ("loss", *objective.scores)
+    if needs_answers and arguments.prediction_loss_only:
         raise MultiTokenError(
             f"--metric_for_best_model {metric} needs generated answers. Remove --prediction_loss_only."
         )
@@ -86,7 +87,8 @@ def choose_selection(config: TrainConfig, arguments: TrainingArguments) -> Selec
             "Choosing the best model needs validation: --validation_fraction or --eval_dataset_path, "
             "and no --eval_strategy no."
         )
-    is_greater = arguments.greater_is_better if "greater_is_better" in given else metric not in _LOWER_IS_BETTER
+    usually_greater = METRICS[metric].greater_is_better if needs_answers else metric != "loss"
+    is_greater = arguments.greater_is_better if "greater_is_better" in given else usually_greater
     keeps_best = is_on(given.get("load_best_model_at_end", chooses))
     if keeps_best or chooses:
         arguments.metric_for_best_model, arguments.greater_is_better = metric, is_greater
@@ -96,7 +98,7 @@ def choose_selection(config: TrainConfig, arguments: TrainingArguments) -> Selec
 
 def space_validations(config: TrainConfig, selection: Selection, arguments: TrainingArguments, rows: int) -> None:
     """Where the model is chosen by them, so often that they take about a third of the time."""
-    settings = config.settings  # Without these flags, as in release 0.1, a validation comes with each save.
+    settings = config.settings  # Without these flags a validation comes with each save.
     chooses = settings.validation_fraction or selection.patience or selection.metric != "loss"
     if chooses and not {"eval_steps", "save_steps"} & config.trainer_flags.keys():
         arguments.eval_steps = _FEWEST_STEPS * math.ceil(2 * rows / rows_a_step(arguments) / _FEWEST_STEPS)
@@ -121,41 +123,45 @@ class Validator:
         make_batch: Callable[[Sequence[Example]], TrainingBatch],
     ) -> None:
         self.model, self.wrapped, self.arguments, self.make_batch = model, wrapped, arguments, make_batch
-        wrapped.eval()
-        model.training = True  # The wrapper alone, so that every rank still calls every projector.
+
+    def _stop_training(self) -> None:
+        self.wrapped.eval()
+        self.model.training = True  # The wrapper alone, so that every rank still calls every projector.
 
     @torch.no_grad()
+    def gather(
+        self, function: Callable[[TrainingBatch], Sequence[Value]], rows: CheckedRows, indices: Sequence[int]
+    ) -> list[Value]:
+        self._stop_training()
+        found: list[Value] = []
+        for share in in_lock_step(len(indices), self.arguments):
+            values = function(self.make_batch([rows[indices[index]] for index in share or [0]]))
+            found += values if share else ()
+        return gather_object(found)
+
     def losses(self, rows: CheckedRows, objective: Objective) -> dict[str, float]:
-        sums = Counter[str]()
-        for share in in_lock_step(len(rows), self.arguments):
-            batch = self.make_batch([rows[index] for index in share or [0]])
-            measured = {name: value.item() for name, value in objective.measure(self.wrapped, batch).items()}
-            sums.update({**measured, "count": batch["count"]} if share else {})
-        totals = Counter[str]()
-        for rank_sums in gather_object([sums]):
-            totals.update(rank_sums)
+        def measure(batch: TrainingBatch) -> list[dict[str, float]]:
+            sums = {name: value.item() for name, value in objective.measure(self.wrapped, batch).items()}
+            return [{**sums, "count": batch["count"]}]
+
+        batches = self.gather(measure, rows, range(len(rows)))
+        totals = {name: sum(batch[name] for batch in batches) for name in batches[0]}
         count = totals.pop("count")
         return {name: total / count for name, total in totals.items()}
-
-    @torch.no_grad()
-    def margins(self, rows: CheckedRows, indices: Sequence[int], objective: Preference) -> dict[str, float]:
-        found: list[tuple[str, float]] = []
-        for share in in_lock_step(len(indices), self.arguments):
-            batch = self.make_batch([rows[indices[index]] for index in share or [0]])
-            margins = objective.margins(self.wrapped, batch).tolist()
-            found += zip(batch["pairs"], margins, strict=True) if share else ()
-        return dict(gather_object(found))
 
     def text_scores(self, checked: CheckedRows, wanted: str) -> dict[str, float]:
         rows: list[Row] = list(dict.fromkeys((data, place.record) for data, place in checked.places))
         references = [data.references(data[record]) for data, record in rows]
         options = SamplingOptions.parse({"max_new_tokens": checked.longest_answer * 3 // 2 + 4})
+        self._stop_training()
         with torch.random.fork_rng(devices=[]):
             answer = self._answer_in_lock_step if is_sharded(self.arguments) else self._answer_in_an_engine
             answers = dict(gather_object(list(answer(rows, options))))
         gc.collect()  # The engine's packed weights.
-        comparison = Comparison(references, [answers[index] for index in range(len(rows))])
-        names = [name for name in TEXT_SCORES if name in (wanted, *comparison.usual_names)]
+        comparison = Comparison(
+            references, [answers[index] for index in range(len(rows))], [data[record] for data, record in rows]
+        )
+        names = [name for name in METRICS.entries if name in (wanted, *comparison.usual_names)]
         return {name: comparison[name] for name in names}
 
     def _answer_in_an_engine(self, rows: list[Row], options: SamplingOptions) -> Iterator[tuple[int, str]]:

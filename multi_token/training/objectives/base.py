@@ -1,0 +1,118 @@
+"""The contract that every objective keeps."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Protocol, TypedDict, TypeVar
+
+from pydantic import JsonValue
+from torch import Tensor, nn
+
+from multi_token.data.dataset import Example
+from multi_token.inputs import collation
+from multi_token.inputs.collation import Packer
+from multi_token.plugins import Registry
+from multi_token.settings import base
+from multi_token.settings.training import TrainSettings
+from multi_token.training.sampling import CheckedRows, StreamedRows
+
+Value = TypeVar("Value")
+NEW_PROJECTOR_RATE = 1e-3
+
+
+class TrainingBatch(TypedDict):
+    count: int  # Of what the loss sums over.
+    inputs: collation.Batch  # `model(**inputs).logits` has a row for each label.
+    labels: Tensor  # The answers' tokens, one answer after another.
+
+
+class Gather(Protocol):
+    def __call__(
+        self, function: Callable[[TrainingBatch], Sequence[Value]], rows: CheckedRows, indices: Sequence[int]
+    ) -> list[Value]:
+        """Joins the function's results for batches of these rows. The ranks share the work, with no gradients."""
+
+
+@dataclass(frozen=True)
+class ObjectiveData:
+    training: CheckedRows | StreamedRows
+    evaluation: CheckedRows | None
+    used_indices: Callable[[], Sequence[int]]  # Of the training rows that the run's steps reach.
+    gather: Gather
+
+
+class Objective:
+    """What a run minimises. A subclass writes `loss`, and the fields of its `Settings` become flags of the run.
+
+    Args:
+        settings: An instance of its `Settings` class, which extends `Objective.Settings`.
+
+    Example:
+        @multi_token.register_objective("plain")
+        class Plain(multi_token.Objective):
+            def loss(self, model, batch):
+                logits = model(**batch["inputs"]).logits
+                return torch.nn.functional.cross_entropy(logits, batch["labels"], reduction="sum")
+    """
+
+    Settings: ClassVar[type[base.Settings]] = base.Settings
+    # The default learning rate, by how the language model learns.
+    learning_rates: ClassVar[Mapping[str, float]] = {"frozen": NEW_PROJECTOR_RATE, "lora": 2e-4, "full": 2e-5}
+    scores: ClassVar[Sequence[str]] = ()  # What `measure` gives besides the loss. Greater is better.
+    reads_pairs: ClassVar[bool] = False  # Each example then has a `rejected` prompt.
+    reads_transcripts: ClassVar[bool] = False  # Each example then has a `transcribed` prompt.
+
+    def __init__(self, settings: base.Settings) -> None:
+        self.settings = settings
+
+    def check_run(self, settings: TrainSettings, *, augmented: bool) -> None:
+        """Raises MultiTokenError for a run that it cannot serve."""
+
+    def check_row(self, example: Example) -> None:
+        """Raises ValueError for a row that it cannot learn from, which then counts as a bad row."""
+
+    def setup(self, model: nn.Module, data: ObjectiveData) -> None:
+        """Called before the first step. In a resumed run `load_state_dict` has been called before it."""
+
+    def collate(self, examples: Sequence[Example], packer: Packer) -> TrainingBatch:
+        """Makes a batch. An example has its `prompt`, with the media encoded, and its dataset's `row`."""
+        prompts = [example.prompt for example in examples]
+        labels = collation.targets(prompts)
+        return {"count": len(labels), "inputs": packer.arrange(prompts), "labels": labels}
+
+    def loss(self, model: nn.Module, batch: TrainingBatch) -> Tensor:
+        """A sum. The trainer divides it by the `count` of all the batches in the step."""
+        raise NotImplementedError
+
+    def measure(self, model: nn.Module, batch: TrainingBatch) -> dict[str, Tensor]:
+        """What validation reports. Each is a sum, as the loss is."""
+        return {"loss": self.loss(model, batch)}
+
+    def state_dict(self) -> Mapping[str, JsonValue | Tensor]:
+        """What a resumed run needs: tensors and plain values. Every save holds it."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, JsonValue | Tensor]) -> None:
+        """By default each entry becomes an attribute."""
+        vars(self).update(state)
+
+
+OBJECTIVES = Registry[type[Objective]]("objective", "objectives")
+ObjectiveClass = TypeVar("ObjectiveClass", bound=type[Objective])
+
+
+def register_objective(name: str) -> Callable[[ObjectiveClass], ObjectiveClass]:
+    """A class decorator that makes an `Objective` available to `--objective`.
+
+    Args:
+        name: The objective's name. Resuming a run needs it, and loading the model does not.
+
+    Example:
+        @multi_token.register_objective("focal")
+        class Focal(multi_token.Objective): ...
+    """
+
+    def register(objective: ObjectiveClass) -> ObjectiveClass:
+        OBJECTIVES.add(name, objective, module=objective.__module__)
+        return objective
+
+    return register
