@@ -1,23 +1,29 @@
 import functools
+import gc
 import os
 import random
 import shutil
 from pathlib import Path
+
+import pytest
+import tiny
+from tiny import train
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tiny models gain nothing from threads, and workers share the cores.
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.pop("CI", None)  # With it, transformers' log would mix with ours in `caplog`.
 
 import numpy as np
-import pytest
 import soundfile
-import tiny
 from row_tools import put
-from tiny import train
 from transformers import set_seed
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 MICROPHONE = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The libraries' objects, which every collection would otherwise walk again.
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -144,3 +150,8 @@ def here(tmp_path, monkeypatch):
     put({"a.png": tiny.png("red"), "b.png": tiny.png("blue"), "a.wav": tiny.wav(), "a.mp4": tiny.video(50)})
     soundfile.write("talk.wav", np.concatenate([tiny.tone(200, 2), tiny.tone(900, 2)]), 16_000)
     return tmp_path
+
+
+@pytest.fixture
+def run(recipe, tmp_path):
+    return lambda name="out", **settings: train({**recipe, "output_dir": str(tmp_path / name), **settings})

@@ -122,6 +122,7 @@ def test_deepspeed_still_marks_its_shards():
     assert "ds_id" in inspect.getsource(pytest.importorskip("deepspeed").zero.Init)
 
 
+@pytest.mark.slow
 def test_av_is_needed_only_to_decode_a_container(trained, data, tmp_path):
     (tmp_path / "a.mp3").write_bytes(tiny.wav(format="MP3"))
     code = f"""

@@ -1,6 +1,5 @@
 """The splice under every way of decoding. CI runs this file and test_prompt.py on two versions of transformers."""
 
-import inspect
 import logging
 import random
 import warnings
@@ -15,7 +14,6 @@ from multi_token.errors import InputError, MultiTokenError
 from multi_token.inputs import collation
 from multi_token.inputs.collation import Packer
 
-CACHE = "cache" if "cache" in inspect.signature(tf.LlamaForCausalLM.forward).parameters else "past_key_values"
 REQUEST = tiny.row("<image> What is this? <speech>", images=[tiny.png()], speech_audios=[tiny.wav()])
 MIXED = [
     tiny.row("What is this?"),
@@ -84,7 +82,7 @@ def test_beam_scores_equal_an_uncached_forward(any_model):
 def test_the_prompt_is_fed_once_and_nothing_warns(any_model, empty_cache, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
     prompt, lengths = tiny.prompt_of(any_model, REQUEST), forward_lengths(any_model)
-    cache = {CACHE: tf.DynamicCache(config=any_model.config)} if empty_cache else {}
+    cache = {"cache": tf.DynamicCache(config=any_model.config)} if empty_cache else {}
     with warnings.catch_warnings(action="error"):
         output = any_model.generate(torch.tensor([prompt.ids]), [prompt.spans], **STEPS, **cache)
     assert lengths == [len(prompt.ids), 1, 1, 1, 1]
@@ -94,21 +92,20 @@ def test_the_prompt_is_fed_once_and_nothing_warns(any_model, empty_cache, caplog
     )
 
 
-@pytest.mark.parametrize("name", ["cache", "past_key_values"])
-def test_a_warm_cache_may_end_inside_a_span(any_model, name):
+def test_a_warm_cache_may_end_inside_a_span(any_model):
     prompt = tiny.prompt_of(any_model, REQUEST)
     ids, cut, cache = torch.tensor([prompt.ids]), prompt.spans[1]["start"] + 2, tf.DynamicCache(config=any_model.config)
     with torch.no_grad():
         for part in (ids[:, :3], ids[:, 3:cut]):
-            any_model(part, spans=[prompt.spans], use_cache=True, **{name: cache})
+            any_model(part, spans=[prompt.spans], use_cache=True, cache=cache)
     lengths = forward_lengths(any_model)
-    output = any_model.generate(ids, [prompt.spans], **STEPS, **{CACHE: cache})
+    output = any_model.generate(ids, [prompt.spans], **STEPS, cache=cache)
     assert lengths == [len(prompt.ids) - cut, 1, 1, 1, 1]
     torch.testing.assert_close(
         torch.cat(output.logits), uncached(any_model, prompt, output.sequences[0]), atol=1e-4, rtol=1e-4
     )
     with pytest.raises(MultiTokenError, match="warm cache and drafts"):
-        any_model.generate(ids, [prompt.spans], prompt_lookup_num_tokens=2, **{CACHE: cache})
+        any_model.generate(ids, [prompt.spans], prompt_lookup_num_tokens=2, cache=cache)
 
 
 def test_a_left_padded_mixed_batch_answers_as_each_row_alone(any_model):

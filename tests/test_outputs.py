@@ -114,6 +114,7 @@ def commands(trained, lm, data):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("command", ["train", "save_pretrained", "export", "evaluate", "check-data", "predict"])
+@pytest.mark.slow
 def test_a_kill_or_a_full_disk_leaves_the_old_result_or_the_new_and_the_command_then_works(commands, tmp_path, command):
     write_old, write_new, read = commands[command]
     (tmp_path / "old").mkdir()
@@ -176,6 +177,7 @@ READ_BY_ALL += ["model/multi_token.json", "model/tokenizer.json", "base/config.j
         ),
     ],
 )
+@pytest.mark.slow
 def test_no_output_flag_replaces_an_input_by_any_name(place, capsys, command, more_inputs):
     for number, name in enumerate(READ_BY_ALL + more_inputs):
         before, link = Path(name).read_bytes(), Path(f"link{number}.jsonl")

@@ -2,12 +2,16 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
+
+import pytest
+import tiny
+
+pytestmark = pytest.mark.slow
 
 CHECK = """
 import pathlib, multi_token
 from multi_token.checkpoints.manifest import read_manifest, verify_files
-from multi_token.checkpoints.zoo import read_zoo
+from multi_token.checkpoints.hub import read_zoo
 from multi_token.settings.recipes import find_config, read_recipe
 home = pathlib.Path(multi_token.__file__).parent
 assert home.parent.name == "site", home
@@ -19,7 +23,7 @@ verify_files(folder, read_manifest(folder / "multi_token.json"))
 
 
 def test_the_wheel_holds_every_file_and_runs_outside_the_checkout(trained, data, tmp_path):
-    root, site = Path(__file__).parents[1], tmp_path / "site"
+    root, site = tiny.ROOT, tmp_path / "site"
     clutter = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__", "tests")
     source = shutil.copytree(root, tmp_path / "source", ignore=clutter)
     subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, source], check=True)

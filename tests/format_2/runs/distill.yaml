@@ -4,7 +4,7 @@ modalities:
   encoder: whisper
   projector_width: 8
 dataset_path: runs/spoken.jsonl
-distill: true
+objective: distill
 lora_r: 2
 learning_rate: 0.01
 adam_epsilon: 0.001
