@@ -11,6 +11,7 @@ setup(
     package_data={
         "multi_token": ["py.typed"],
         "multi_token.evaluation": ["*.html"],
+        "multi_token.inputs": ["*.yaml"],
         "multi_token.serving": ["page/*"],
         "multi_token.configs": ["*.yaml", "*.json"],
         "multi_token.model_zoo": ["index.json", "*/*"],

@@ -1,4 +1,4 @@
-"""What a newcomer gets: the defaults against a linear probe, early stopping, batch prediction and preferences."""
+"""Early stopping, batch prediction and preferences."""
 
 import filecmp
 import random
@@ -8,46 +8,12 @@ import sys
 import time
 from pathlib import Path
 
-import numpy as np
 from common import LM, Row, answer_of, evaluate, parser, peak_mb, read_rows, report
-from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import GridSearchCV
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 
 import multi_token
-from multi_token.inputs.feature_cache import FeatureCache
-from multi_token.inputs.messages import parse_conversation
-from multi_token.media.source import Access
 from multi_token.settings.recipes import read_recipe
 
-ENCODERS = {"digits": "openai/whisper-tiny", "flowers": "facebook/dinov2-small", "eurosat": "facebook/dinov2-small"}
 DIGITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
-
-
-def features(model: multi_token.Model, rows: list[Row]) -> np.ndarray:
-    """The frozen encoder's one vector for each item: its class token, or its mean over time."""
-    processor, cache = model.processor.for_disk_cache(), FeatureCache()
-    prompts = [processor.prepare(parse_conversation(row, model.modalities), Access(), cache) for row in rows]
-    return np.stack([prompt.spans[0]["media"]["features"][0] for prompt in processor.encode(prompts, cache)])
-
-
-def defaults(name: str, data: Path, work: Path) -> None:
-    training, test = (read_rows(data / name / f"{split}.jsonl") for split in ("train", "test"))
-    flags, started = {"model_name_or_path": LM, "encoder_name_or_path": ENCODERS[name]}, time.monotonic()
-    run = multi_token.train(rows=training, **flags, output_dir=work / f"{name}_defaults", overwrite_output_dir=True)
-    seconds = round(time.monotonic() - started)
-    scores = evaluate(run.output_dir, test, no_shuffled=True, report=work / f"{name}.html")
-    probe = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
-    search = GridSearchCV(probe, {"logisticregression__C": [0.01, 0.1, 1, 10]}, cv=random_folds(len(training)))
-    search.fit(features(run.model, training), [answer_of(row) for row in training])
-    by_probe = search.score(features(run.model, test), [answer_of(row) for row in test])
-    report(name, ours=scores["exact_match"], probe=by_probe, steps=run.steps, seconds=seconds)
-
-
-def random_folds(count: int) -> list[tuple[np.ndarray, np.ndarray]]:
-    folds = np.array_split(np.random.default_rng(0).permutation(count), 5)
-    return [(np.setdiff1d(np.arange(count), fold), fold) for fold in folds]
 
 
 def early_stopping(data: Path, work: Path) -> None:
@@ -57,8 +23,8 @@ def early_stopping(data: Path, work: Path) -> None:
     output = {"output_dir": work / "early_stopping", "overwrite_output_dir": True}
     run = multi_token.train(rows=training, config="flowers", max_steps=steps, **choosing, **output)
     seconds = round(time.monotonic() - started)
-    ours, tuned = (evaluate(model, test, no_shuffled=True)["exact_match"] for model in (run.output_dir, "smol-flowers"))
-    report("early stopping", given=steps, taken=run.steps, seconds=seconds, ours=ours, recipe=tuned)
+    ours = evaluate(run.output_dir, test, no_shuffled=True)["exact_match"]
+    report("early stopping", given=steps, taken=run.steps, seconds=seconds, ours=ours)
 
 
 def run_predict(folder: Path, output: Path, *, kill_at: int = 0) -> Row:
@@ -112,7 +78,7 @@ def preferences(data: Path, work: Path) -> None:
     """From a model that has had too few steps to hear the digits well."""
     rows, test = (read_rows(data / "digits" / f"{split}.jsonl") for split in ("train", "test"))
     random.Random(0).shuffle(rows)
-    model = multi_token.create(LM, [{"builder": "speech", "encoder": ENCODERS["digits"]}])
+    model = multi_token.create(LM, [{"builder": "speech", "encoder": "openai/whisper-tiny"}])
     multi_token.train(model, rows[:160], max_steps=20, pretrain_projectors=True)
     for stage in ("before", "after"):
         if stage == "after":
@@ -125,12 +91,9 @@ def preferences(data: Path, work: Path) -> None:
 
 
 if __name__ == "__main__":
-    others = {"early_stopping": early_stopping, "predict": predict, "dpo": preferences}
+    benchmarks = {"early_stopping": early_stopping, "predict": predict, "dpo": preferences}
     flags = parser(__doc__)
-    flags.add_argument("names", nargs="+", choices=[*ENCODERS, *others])
+    flags.add_argument("names", nargs="+", choices=benchmarks)
     arguments = flags.parse_args()
     for chosen in arguments.names:
-        if chosen in ENCODERS:
-            defaults(chosen, arguments.data, arguments.work)
-        else:
-            others[chosen](arguments.data, arguments.work)
+        benchmarks[chosen](arguments.data, arguments.work)

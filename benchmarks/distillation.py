@@ -49,7 +49,7 @@ def main(data: Path, work: Path) -> None:
     clips = chooser.sample(read_rows(data / "digits/train.jsonl"), 8 * STEPS)
     base = {"model_name_or_path": LM, "pretrain_projectors": True, "max_steps": STEPS, "overwrite_output_dir": True}
     base["modalities"] = [{"builder": "audio_whisper", "encoder": "openai/whisper-tiny", "projector_width": 256}]
-    models: dict[str, Path | str] = {"transcribe": "smol-digits"}  # Cross-entropy on the one usual question.
+    models: dict[str, Path | str] = {"aligned": "smol-digits"}
     questions = [form.format(word) for form in SEEN + UNSEEN for word in sorted(set(map(answer_of, clips)))]
     read = dict(
         zip(questions, answers(models["transcribe"], [make_row(question, "") for question in questions]), strict=True)

@@ -16,3 +16,4 @@ learning_rate: 5.0e-4
 projector_learning_rate: 1.0e-3
 per_device_train_batch_size: 16
 max_steps: 440
+objective: sft

@@ -13,3 +13,4 @@ projector_learning_rate: 1.0e-3
 encoder_learning_rate: 3.0e-3
 per_device_train_batch_size: 16
 max_steps: 500
+objective: sft

@@ -15,3 +15,4 @@ pretrain_projectors: true
 projector_learning_rate: 1.0e-3
 per_device_train_batch_size: 16
 max_steps: 300
+objective: sft

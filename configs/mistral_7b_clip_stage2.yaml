@@ -14,3 +14,4 @@ per_device_train_batch_size: 8
 gradient_accumulation_steps: 4
 num_train_epochs: 1
 warmup_steps: 0.03
+objective: sft

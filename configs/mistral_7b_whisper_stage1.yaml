@@ -15,3 +15,4 @@ per_device_train_batch_size: 16
 gradient_accumulation_steps: 2
 num_train_epochs: 1
 warmup_steps: 0.03
+objective: sft

@@ -1,4 +1,4 @@
-# What `multi-token quickstart` trains: a projector only, so the language model chats as before.
+# A projector on the quickstart's data, by cross-entropy through the frozen language model.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 modalities:
   - builder: audio_whisper

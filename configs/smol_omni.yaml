@@ -14,3 +14,4 @@ pretrain_projectors: true
 projector_learning_rate: 2.0e-3
 per_device_train_batch_size: 4
 max_steps: 220
+objective: sft

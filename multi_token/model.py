@@ -7,16 +7,39 @@ from typing import cast
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache, GenerationConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    Cache,
+    GenerationConfig,
+    GenerationMixin,
+    LogitsProcessor,
+    LogitsProcessorList,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.utils import ModelOutput
 
 from multi_token import compat
 from multi_token.errors import MultiTokenError
 from multi_token.inputs.processor import Processor, encode_media, features_by_key
-from multi_token.inputs.prompt import IGNORE, Span
+from multi_token.inputs.prompt import IGNORE, Span, settled_answer
 from multi_token.projectors import Projector
+from multi_token.projectors.description import DescriptionProjector
 
 Spans = Sequence[Sequence[Span]]  # For each row of a batch.
+
+
+class _Settled(LogitsProcessor):
+    """Holds each row that has a settled answer to its tokens."""
+
+    def __init__(self, answers: Sequence[list[int] | None], prompt_length: int) -> None:
+        self.answers, self.prompt_length = answers, prompt_length
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        scores, place = scores.clone(), input_ids.shape[1] - self.prompt_length
+        for beams, answer in zip(scores.chunk(len(self.answers)), self.answers, strict=True):
+            if answer:
+                beams.fill_(-torch.inf)[:, answer[min(place, len(answer) - 1)]] = 0
+        return scores
 
 
 class MultimodalLM(compat.WrapsStockModel, PreTrainedModel, GenerationMixin):
@@ -32,6 +55,7 @@ class MultimodalLM(compat.WrapsStockModel, PreTrainedModel, GenerationMixin):
         self.encoders = nn.ModuleList(processor.encoders.values())
         self.projectors = nn.ModuleList(projectors[name] for name in processor.modalities)
         self.processor = processor
+        processor.use_projectors(projectors)
         stop_ids = sorted(processor.prompt_builder.stop_ids)
         self.generation_config = GenerationConfig(eos_token_id=stop_ids, pad_token_id=stop_ids[0])
         self._selects_logits = "logits_to_keep" in inspect.signature(self.stock_lm.forward).parameters
@@ -72,6 +96,11 @@ class MultimodalLM(compat.WrapsStockModel, PreTrainedModel, GenerationMixin):
         for name, projector in self.named_projectors().items():
             modality_spans = [span for span in waiting if span["media"]["modality"] == name]
             if not modality_spans and not self.training:
+                continue
+            if isinstance(projector, DescriptionProjector):
+                for span in modality_spans:
+                    span["embeddings"] = projector.embed(self.get_input_embeddings(), span["token_ids"], self.device)
+                zeros.append(sum(weight.sum() for weight in projector.parameters()) * torch.zeros(()))
                 continue
             inputs = [features[span["media"]["key"]][span["first_row"] : span["last_row"]] for span in modality_spans]
             weight = next(itertools.chain(projector.parameters(), projector.buffers(), self.parameters()))
@@ -190,6 +219,9 @@ class MultimodalLM(compat.WrapsStockModel, PreTrainedModel, GenerationMixin):
         if drafting and isinstance(cache, Cache) and cache.get_seq_length():
             raise MultiTokenError("transformers decodes wrongly with both a warm cache and drafts. Use one of them.")
         mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
+        if any(answers := [settled_answer(row) for row in spans]):
+            others = cast(Sequence[LogitsProcessor], options.get("logits_processor") or ())
+            options["logits_processor"] = LogitsProcessorList([*others, _Settled(answers, input_ids.shape[1])])
         return super().generate(
             input_ids.to(self.device), attention_mask=mask.to(self.device), spans=self.project(spans), **options
         )

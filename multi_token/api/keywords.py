@@ -64,6 +64,7 @@ class TrainKeywords(TypedDict, total=False):
     prompt: str | None
     media_column: str | None
     answer_column: str | None
+    describe: str | None
     encoding: str | None
     media_root: Name | None
     ignore_columns: str | Sequence[str]
@@ -94,11 +95,13 @@ class TrainKeywords(TypedDict, total=False):
     bits: Literal[32, 16, 8, 4] | None
     model_max_length: int | None
     max_bad_rows: float
-    objective: str
+    objective: str | None
     streaming: bool
     attn_implementation: str | None
     packing: bool
     label_smoothing_factor: float
+    anchor_weight: float
+    anchor_share: float
     distill_temperature: float
     dpo_beta: float
     dpo_sft_weight: float
@@ -132,6 +135,7 @@ class AnswerKeywords(SamplingKeywords, total=False):
     prompt: str | None
     media_column: str | None
     answer_column: str | None
+    describe: str | None
     encoding: str | None
     media_root: Name | None
     ignore_columns: str | Sequence[str]
@@ -150,6 +154,7 @@ class EvaluateKeywords(AnswerKeywords, LoadKeywords, total=False):
     group_by: str | None
     max_bad_rows: float
     metrics: str | Sequence[str]
+    no_text_drift: bool
     no_shuffled: bool
 
 

@@ -15,6 +15,7 @@ from multi_token.settings.base import CommandSettings
 from multi_token.settings.recipes import shipped
 
 logger = logging.getLogger(__name__)
+_BASE, _ENCODER = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai/whisper-tiny"
 
 
 class QuickstartSettings(CommandSettings):
@@ -30,8 +31,12 @@ def run_quickstart(settings: QuickstartSettings) -> None:
     data = write_spoken_digits(output / "data")
     if (output / "multi_token.json").is_file():
         logger.info("Using the model that is already in %s.", output)
-    else:
+    elif any(output.glob("checkpoint-*")):  # Only the recipe takes steps, and so leaves an unfinished run.
         multi_token.train(rows=data / "train.jsonl", config=shipped("configs") / "quickstart.yaml", output_dir=output)
+    else:
+        multi_token.train(
+            rows=data / "train.jsonl", model_name_or_path=_BASE, encoder_name_or_path=_ENCODER, output_dir=output
+        )
 
     answers = data / "predictions.jsonl"
     scores = multi_token.evaluate(

@@ -74,9 +74,9 @@ class Conversations:
         need_answers: bool = True,
         need_transcripts: bool = False,
         pairs: Pairs = "refused",
-        check_example: Callable[[Example], None] | None = None,
     ) -> None:
-        self.check_example = check_example
+        self.check_example: Callable[[Example], None] | None = None  # An objective's own check.
+        self.read_columns: set[str] = set()  # Those that an objective reads.
         self.processor, self.store, self.need_transcripts = processor, store, need_transcripts
         self.shaper = RowShaper(
             processor.modalities, settings, need_answer=need_answers, pairs=pairs, questions=processor.questions
@@ -186,7 +186,7 @@ class Conversations:
         if isinstance(content := record.parsed(), InputError):
             raise InputError(str(content))
         row = self.shaper.shape(content, record.root, with_transcripts=self.need_transcripts)
-        unused.update(row.unused)
+        unused.update(row.unused - self.read_columns)
         turns = parse_conversation(row.fields, self.processor.modalities, unused=unused)
         if row.rejected:
             if not turns[-1].is_learned or row.answers:

@@ -60,7 +60,8 @@ def preview_row(place: str, prompt: Prompt, prompt_builder: PromptBuilder) -> Ro
             stretches.append((decoded[len(before) :], is_learned))
             continue
         span = by_start[start]
-        stretches.append((prompt_builder.modalities[span["media"]["modality"]].placeholder, False))
+        space = " " * prompt_builder.decode(span.get("token_ids", [])).startswith(" ")  # A description takes it in.
+        stretches.append((space + prompt_builder.modalities[span["media"]["modality"]].placeholder, False))
         media_tokens += [] if span["first_row"] else [0]
         media_tokens[-1] += span["length"]
     return RowPreview(place, stretches, media_tokens)

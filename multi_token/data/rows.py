@@ -7,6 +7,7 @@ import math
 import mimetypes
 import os
 import re
+import string
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -249,6 +250,8 @@ class RowShaper:
 
     def _take_answers(self, cells: Cells, present: set[str]) -> list[str]:
         column = self._answer_column(cells, present)
+        if column is None and self.need_answer and (self.settings.describe or "description" in cells):
+            return [_filled(self.settings.describe or "{description}", cells)]
         if column not in cells:
             if not self.need_answer:
                 return []
@@ -290,6 +293,20 @@ class RowShaper:
         owners = [name for name, modality in self.modalities.items() for _ in media.get(modality.settings.data_key, ())]
         has_own = any(name in self._filled for group in QUESTIONS for name in group)  # Then this row's is missing.
         return self.questions.get(owners[0]) if len(owners) == 1 and not has_own else None
+
+
+def _filled(template: str, cells: Cells) -> str:
+    """A row with no answer of its own is answered with its description."""
+    text = ""
+    try:
+        for literal, name, _, _ in string.Formatter().parse(template):
+            value = cells.get(column_key(name), []) if name else []
+            if name and column_key(name) not in cells:
+                raise InputError(f"It has nothing under {name}, which --describe names.")
+            text += literal + ", ".join(str(part).strip() for part in (value if isinstance(value, list) else [value]))
+    except ValueError as error:
+        raise InputError(f"--describe: {error}.") from error
+    return text
 
 
 def _unpacked(value: object, modality: Modality) -> object:

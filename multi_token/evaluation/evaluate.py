@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import random
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,6 +17,7 @@ from multi_token.data.splits import TEST_SPLITS
 from multi_token.data.tables import cell_of, column_key
 from multi_token.errors import MultiTokenError, suggestion
 from multi_token.evaluation import metrics
+from multi_token.evaluation.drift import text_drift
 from multi_token.evaluation.metrics import METRICS, Comparison, Measure, Scores, share_of
 from multi_token.evaluation.predictions import Prediction, Predictor, Question, check_choices, in_batches, logprobs_of
 from multi_token.evaluation.report import ReportRow, render_report
@@ -26,7 +28,7 @@ from multi_token.inputs.conversation import Item, items_of, with_items
 from multi_token.inputs.feature_cache import open_cache
 from multi_token.inputs.messages import is_blank
 from multi_token.inputs.processor import Processor
-from multi_token.model import MultimodalLM
+from multi_token.loading.builder import DescribedModel
 from multi_token.outputs import Inputs, OutputFile, claim_file, starts_with
 from multi_token.settings.data import EvaluateSettings
 from multi_token.settings.sampling import SamplingOptions
@@ -83,7 +85,7 @@ class Evaluation:
         good = sorted(set(report.good))
         return EvaluationRows(data, report, good, _groups(data, good, settings.group_by) if settings.group_by else [])
 
-    def write(self, rows: EvaluationRows, model: MultimodalLM, frontend: EngineFrontend) -> Scores:
+    def write(self, rows: EvaluationRows, model: DescribedModel, frontend: EngineFrontend) -> Scores:
         """The loss covers every answer. The generated text is compared with each row's last answer."""
         settings, data, good = self.settings, rows.data, rows.good
         predictor = Predictor(frontend, self.options, batch_size=settings.batch_size, choices=settings.choices)
@@ -116,6 +118,12 @@ class Evaluation:
             found["classes"], found["confusion"] = metrics.by_class(comparison)
         if rows.groups:
             found["groups"] = metrics.by_group(measures, rows.groups)
+        if any(prediction.unfamiliar is not None for prediction in predictions):
+            found |= metrics.recognition(
+                comparison, [(answer.confidence, bool(answer.unfamiliar)) for answer in predictions]
+            )
+        if not settings.no_text_drift:
+            found["text_drift"] = text_drift(model)
         transcribes = any(modality.transcribes for modality in model.processor.modalities.values())
         scores = cast(Scores, {**found, "skipped_rows": len(rows.report.problems), "transcript": transcribes})
         texts = {
@@ -148,9 +156,14 @@ class _Likelihood:
 
     def add(self, examples: Iterable[tuple[int, Example]], total: int) -> None:
         for batch in in_batches(examples, total, self.batch_size, "Loss"):
-            prompts = [prompt for _, example in batch for prompt in (example.prompt, example.rejected) if prompt]
-            logprobs = iter(logprobs_of(self.packer, prompts, self.data.store))
+            written = [example for _, example in batch if not _is_settled(example)]
+            prompts = [prompt for example in written for prompt in (example.prompt, example.rejected) if prompt]
+            logprobs = iter(logprobs_of(self.packer, prompts, self.data.store) if prompts else ())
             for row, example in batch:
+                if _is_settled(example):
+                    self.losses[row] += _settled_loss(example)
+                    self.tokens[row] += 1
+                    continue
                 chosen = next(logprobs)
                 self.losses[row] -= chosen
                 self.tokens[row] += target_counts([example.prompt])[0]
@@ -167,6 +180,18 @@ class _Likelihood:
             place = self.data[plain[0]].place
             raise MultiTokenError(f"{self.data.source.name}, {place}: It has no rejected answer, and other rows do.")
         return {"preference_accuracy": share_of([self.prefers_chosen[row] for row in rows])}
+
+
+def _is_settled(example: Example) -> bool:
+    return bool(example.prompt.settled_answer) and not example.rejected
+
+
+def _settled_loss(example: Example) -> float:
+    """By the projector's probability of the whole answer. Where it lists none, a wrong answer gets all that is left."""
+    (found,), answer = example.prompt.recognitions, example.answer.text.strip()
+    confidence = 1.0 if found.confidence is None else found.confidence
+    chance = found.probabilities.get(answer, 0) if found.probabilities else abs((answer != found.answer) - confidence)
+    return -math.log(min(max(chance, 1e-6), 1))
 
 
 def questions(data: Conversations, rows: Iterable[int], media: ItemsByRow | None = None) -> Iterator[Question]:

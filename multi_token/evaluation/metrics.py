@@ -269,6 +269,9 @@ class Scores(TypedDict):
     classes: NotRequired[dict[str, ClassScores]]
     confusion: NotRequired[Confusion]
     groups: NotRequired[dict[str, dict[str, float]]]
+    unfamiliar: NotRequired[float]  # The share of rows that are marked so.
+    calibration_error: NotRequired[float]
+    text_drift: NotRequired[dict[str, float] | None]
     skipped_rows: int
     transcript: bool
 
@@ -278,6 +281,17 @@ def baseline(comparison: Comparison, names: Sequence[str]) -> dict[str, str | fl
     answer = _spellings(comparison)[commonest]
     always = Comparison(comparison.references, [answer] * len(comparison.references), comparison.rows)
     return {"answer": answer, **{name: always[name] for name in names}}
+
+
+def recognition(comparison: Comparison, marks: Sequence[tuple[float | None, bool]]) -> dict[str, float]:
+    """`marks` has each row's confidence, and whether it is unfamiliar. The expected calibration error has 15 bins."""
+    scores = {"unfamiliar": sum(unfamiliar for _, unfamiliar in marks) / len(marks)}
+    rows = zip(marks, comparison.measure("exact_match").counts[:, 0], strict=True)
+    if rated := [(confidence, is_right) for (confidence, _), is_right in rows if confidence is not None]:
+        confidences, hits = np.array(rated).T
+        gaps, _ = np.histogram(confidences, 15, (0, 1), weights=confidences - hits)
+        scores["calibration_error"] = float(np.abs(gaps).sum() / len(rated))
+    return scores
 
 
 def by_class(comparison: Comparison) -> tuple[dict[str, ClassScores], Confusion]:

@@ -86,6 +86,10 @@ class FilePrediction:
     def open_rows(self, processor: Processor, model_inputs: Inputs) -> Conversations:
         """The feature cache is used only if it is asked for, since each item is met once."""
         store = open_cache(self.settings, guest=True) if self.settings.feature_cache else None
+        self.recognises = any(
+            modality.settings.projector == "description" for modality in processor.modalities.values()
+        )
+        self.added[1:1] = ["confidence", "unfamiliar"] if self.recognises else []
         data = _open(self.rows, processor.for_disk_cache(), self.settings, store, self.path)
         self.output.spare(model_inputs)
         self.output.spare(data.inputs())
@@ -156,7 +160,14 @@ class FilePrediction:
             is_readable = isinstance(record.parsed(), Mapping)  # Or else only its place tells which row it was.
             added = [*[None] * (len(self.added) - 1), str(outcome.__cause__ if is_readable else outcome)]
         else:
-            added = [outcome.text, *(round(value, 6) for value in (outcome.probabilities or {}).values()), None]
+            confidence = outcome.confidence and round(outcome.confidence, 6)
+            recognition = [confidence, outcome.unfamiliar] if self.recognises else []
+            added = [
+                outcome.text,
+                *recognition,
+                *(round(value, 6) for value in (outcome.probabilities or {}).values()),
+                None,
+            ]
             if outcome.finish_reason == "length":
                 logger.warning("%s: the answer stopped at --max_new_tokens, or at the context's end.", record.place)
         return {**self._own_cells(record), **dict(zip(self.added, added, strict=True))}

@@ -1,5 +1,6 @@
 """Runs a model on many rows in batches: the answers that it writes, and how likely it finds given ones."""
 
+import contextlib
 import itertools
 import math
 from collections import Counter
@@ -21,9 +22,9 @@ from multi_token.inference.sampler import Sampler
 from multi_token.inference.structured import ForcedTokens
 from multi_token.inputs import collation
 from multi_token.inputs.collation import Packer
-from multi_token.inputs.conversation import Conversation, Turn
-from multi_token.inputs.processor import FeatureStore, Processor
-from multi_token.inputs.prompt import IGNORE, Prompt
+from multi_token.inputs.conversation import Conversation, Turn, items_of, with_items
+from multi_token.inputs.processor import FeatureStore, Processor, encode_media
+from multi_token.inputs.prompt import IGNORE, Media, Prompt
 from multi_token.media.source import Access
 from multi_token.settings.sampling import SamplingOptions
 
@@ -37,6 +38,9 @@ class Prediction:
     text: str
     finish_reason: FinishReason | None  # "stop", or "length" if the answer was cut.
     probabilities: dict[str, float] | None = None  # For each choice. They sum to 1.
+    # With an aligned sense: how likely its items were recognised rightly, and whether any is unlike those in training.
+    confidence: float | None = None
+    unfamiliar: bool | None = None
 
 
 def in_batches(values: Iterable[Value], total: int | None, size: int, label: str) -> Iterator[list[Value]]:
@@ -84,7 +88,9 @@ class Predictor:
     ) -> list[Prediction | InputError]:
         """Where the options have no seed, the rows count theirs up from `seed`."""
         seeds = [None if seed is None else seed + index for index in range(len(questions))]
-        prompts = [self._prompt(data, *question) for question in questions]
+        read = [self._read(data, *question) for question in questions]
+        _encode_together(data, [turns for turns in read if isinstance(turns, list)])
+        prompts = [self._prompt(data, record, turns) for (record, _), turns in zip(questions, read, strict=True)]
         try:
             encoded = iter(
                 data.processor.encode([prompt for prompt in prompts if isinstance(prompt, Prompt)], data.store)
@@ -107,11 +113,21 @@ class Predictor:
         )
         return [row if isinstance(row, InputError) else self._prediction(row) for row in rows]
 
-    def _prompt(self, data: Conversations, record: Record, turns: Conversation) -> Prompt | InputError:
+    def _read(self, data: Conversations, record: Record, turns: Conversation) -> list[Turn[Media]] | InputError:
         try:
             if not turns:
                 raise InputError("It has no question.")
-            prompt = data.processor.prepare(turns, Access(), data.store)
+            return data.processor.read(turns, Access(), data.store)
+        except InputError as error:
+            return data.blame(record, error)
+
+    def _prompt(
+        self, data: Conversations, record: Record, turns: list[Turn[Media]] | InputError
+    ) -> Prompt | InputError:
+        if isinstance(turns, InputError):
+            return turns
+        try:
+            prompt = data.processor.build(turns, data.store)
             room = max(map(len, self.choices.values()), default=1)
             context = self.frontend.processor.context
             if len(prompt.ids) + room > context:
@@ -125,7 +141,7 @@ class Predictor:
     def _completions(self, prompt: Prompt, seed: int | None) -> list[Completion]:
         """One, or one for each choice. Those share the projected media, and in the engine the prompt's blocks."""
         frontend = self.frontend
-        if not self.choices:
+        if not self.choices or self._chances(prompt):
             options = self.options.model_copy(update={"seed": seed}) if self.options.seed is None else self.options
             return [frontend.completion(prompt, frontend.samplers(options)[0])]
         prompt = frontend.projected(prompt)
@@ -136,17 +152,34 @@ class Predictor:
         return [frontend.completion(prompt, sampler, top_logprobs=0) for sampler in samplers]
 
     def _prediction(self, completions: list[Completion]) -> Prediction:
+        prompt = completions[0].prompt
         if not self.choices:
-            return Prediction(completions[0].text, completions[0].finish_reason)
-        best = max(completion.logprob for completion in completions)
-        odds = {
-            choice: math.exp(completion.logprob - best)
-            for choice, completion in zip(self.choices, completions, strict=True)
-        }
+            return Prediction(
+                completions[0].text, completions[0].finish_reason, None, prompt.confidence, prompt.unfamiliar
+            )
+        if not (odds := self._chances(prompt)):
+            best = max(completion.logprob for completion in completions)
+            pairs = zip(self.choices, completions, strict=True)
+            odds = {choice: math.exp(completion.logprob - best) for choice, completion in pairs}
         total = sum(odds.values())
-        return Prediction(
-            max(odds, key=odds.__getitem__), "stop", {name: chance / total for name, chance in odds.items()}
-        )
+        chances = {choice: chance / total for choice, chance in odds.items()}
+        return Prediction(max(odds, key=odds.__getitem__), "stop", chances, prompt.confidence, prompt.unfamiliar)
+
+    def _chances(self, prompt: Prompt) -> dict[str, float]:
+        """The projector's own, where it has settled the answer and every choice is one of its labels."""
+        known = prompt.recognitions[0].probabilities if prompt.settled_answer else {}
+        if not all(choice.strip() in known for choice in self.choices):
+            return {}
+        return {choice: max(known[choice.strip()], 1e-30) for choice in self.choices}
+
+
+def _encode_together(data: Conversations, conversations: list[list[Turn[Media]]]) -> None:
+    """In place, the items that must be recognised before their prompts are built, which would encode them singly."""
+    encoders = {name: data.processor.encoders[name] for name in data.processor.recognisers}
+    with contextlib.suppress(InputError), torch.no_grad():  # Building the prompts finds the row at fault.
+        items = iter(encode_media(encoders, [item for turns in conversations for item in items_of(turns)], data.store))
+        for turns in conversations:
+            turns[:] = with_items(turns, items)
 
 
 def _tokens_of(choice: str, processor: Processor) -> list[int]:

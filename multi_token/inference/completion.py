@@ -1,5 +1,6 @@
 """One answer in the making: its tokens, and its text as far as no later token can change it."""
 
+import math
 from collections.abc import Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from queue import SimpleQueue
@@ -103,7 +104,8 @@ class Completion:
                 f"The prompt has {len(prompt.ids)} tokens, and the context holds {context}, the answer included. "
                 "Shorten the prompt."
             )
-        self.prompt, self.sampler, self.top_logprobs = prompt, sampler, top_logprobs
+        self.prompt = prompt.unsettled() if sampler.constraint else prompt
+        self.sampler, self.top_logprobs = sampler, top_logprobs
         self.budget = min(sampler.options.max_new_tokens, context - len(prompt.ids))  # The prompt is never cut.
         self.stop_ids = prompt_builder.stop_ids
         self.stream = TextStream(prompt_builder, sampler.options.stop, kept_tokens)
@@ -138,6 +140,14 @@ class Completion:
             text += self.stream.finish()
             return self._report(Update(self, text, score, "stop" if self.stream.stopped else "length"))
         self._report(Update(self, text, score))
+
+    def settle(self) -> None:
+        """Takes the answer that its prompt has settled. Its first token bears the whole answer's probability."""
+        for place, token in enumerate(self.prompt.settled_answer or ()):
+            logprob = 0.0 if place else math.log(self.prompt.confidence or 1)
+            if not self.finish_reason:
+                alternatives = [(token, logprob)][: self.top_logprobs]
+                self.accept(token, None if self.top_logprobs is None else TokenScore(token, logprob, alternatives))
 
     def abort(self, error: Exception | None = None) -> None:
         if not self.finish_reason:

@@ -53,6 +53,12 @@ class Engine(ABC):
         self.waiting.append(completion)
         self._wake.set()
 
+    def _start(self, completion: Completion) -> None:
+        if completion.prompt.settled_answer:
+            completion.settle()
+        else:
+            self.submit(completion)
+
     def run(self, completions: Sequence[Completion], *, at_once: int = 16) -> None:
         """Finishes them all, and raises the first error."""
         unsent = deque(completions)
@@ -61,7 +67,7 @@ class Engine(ABC):
             while unsent or running:
                 while unsent and len(running) < at_once:
                     running.append(unsent.popleft())
-                    self.submit(running[-1])
+                    self._start(running[-1])
                 self.take_step(running)
                 if errors := [completion.error for completion in running if completion.error]:
                     raise errors[0]
@@ -79,7 +85,7 @@ class Engine(ABC):
         try:
             for completion in completions:
                 completion.outbox = outbox
-                self.submit(completion)
+                self._start(completion)
             while unfinished and not abandoned():
                 if outbox.empty() and not self.serving and self.make_progress(completions):
                     continue

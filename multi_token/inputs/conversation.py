@@ -1,7 +1,7 @@
 """A conversation as turns of text, media and tool calls, with each item in the place where it stands."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, Literal, TypeVar, cast
@@ -129,6 +129,12 @@ def with_items(turns: Iterable[Turn[Part]], items: Iterable[Other | str]) -> lis
     return [
         turn.with_parts([part if isinstance(part, str) else next(remaining) for part in turn.parts]) for turn in turns
     ]
+
+
+def asked_text(turns: Sequence[Turn[Part]]) -> str:
+    """The words of the system message and of the last turn."""
+    asking = [*(turn for turn in turns[:-1] if turn.role == "system"), turns[-1]]
+    return " ".join(part for turn in asking for part in turn.parts if isinstance(part, str))
 
 
 def require_question(turns: Conversation) -> None:

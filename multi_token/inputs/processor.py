@@ -12,7 +12,7 @@ from typing import Protocol, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from multi_token import compat
 from multi_token.errors import InputError, MultiTokenError, OutOfMemoryError, is_out_of_memory, summary
@@ -25,7 +25,8 @@ from multi_token.media import limits
 from multi_token.media.source import Access, content_hash, describe
 from multi_token.modalities.base import Modality, own_code_digest
 from multi_token.modalities.encoder import Encoder
-from multi_token.modalities.segments import FeatureRows
+from multi_token.modalities.segments import Description, FeatureRows, Segment
+from multi_token.projectors.description import UNFAMILIAR, DescriptionProjector
 
 Change = Callable[[Modality, object], object]  # Gives other content for an item, as augmentation does.
 _UNLIMITED = nullcontext()
@@ -54,10 +55,18 @@ class Processor:
         self.fingerprints = {name: modality.fingerprint() + own_code_digest() for name, modality in modalities.items()}
         self.uncached = frozenset(name for name, modality in modalities.items() if not modality.worth_caching)
         self.questions: Mapping[str, str] = {}  # For a modality, what training asked about most of its items.
+        # The model fills this in, for every copy. Until then, rows can be checked but no item is recognised.
+        self.recognisers: dict[str, DescriptionProjector] = {}
+        self.aligning: frozenset[str] = frozenset()  # Modalities whose training prompts need no recognition.
 
     @property
     def modalities(self) -> dict[str, Modality]:
         return {name: encoder.modality for name, encoder in self.encoders.items()}
+
+    def use_projectors(self, projectors: Mapping[str, nn.Module]) -> None:
+        self.recognisers.update(
+            {name: projector for name, projector in projectors.items() if isinstance(projector, DescriptionProjector)}
+        )
 
     def with_context(self, limit: int | None) -> Self:
         """A copy that takes no more tokens than `limit`."""
@@ -75,11 +84,19 @@ class Processor:
         changed = copy.copy(self)
         encoder = compat.shallow_copy(self.encoders[name])
         encoder.modality = modality = encoder.modality.with_settings(changes)
+        if modality.networks() != self.modalities[name].networks():
+            encoder.checksum = encoder.present_checksum()
         changed.encoders = {**self.encoders, name: encoder}
+        changed.recognisers = {other: projector for other, projector in self.recognisers.items() if other != name}
         changed.fingerprints = {**self.fingerprints, name: modality.fingerprint() + own_code_digest()}
         changed.prompt_builder = copy.copy(self.prompt_builder)
         changed.prompt_builder.modalities = {**self.prompt_builder.modalities, name: modality.settings}
         return changed
+
+    def while_aligning(self, names: Collection[str]) -> Self:
+        aligning = copy.copy(self)
+        aligning.aligning = frozenset(names)
+        return aligning
 
     def with_thinking(self) -> Self:
         """A copy whose chat template cues the model to reason."""
@@ -124,7 +141,10 @@ class Processor:
     def without_weights(self) -> Self:
         """A copy for a loader's workers, which can `read` and `build`."""
         light = copy.copy(self)
-        light.encoders = {name: Encoder(modality.without_weights()) for name, modality in self.modalities.items()}
+        light.encoders = {
+            name: Encoder(modality if name in self.recognisers.keys() - self.aligning else modality.without_weights())
+            for name, modality in self.modalities.items()
+        }
         for name, encoder in self.encoders.items():
             light.encoders[name].tuning = encoder.tuning
         return light
@@ -175,12 +195,14 @@ class Processor:
         """With the generation prompt, or, if it ends in an answer, as the last of its `training_prompts`."""
         if turns[-1].is_learned:
             return self.training_prompts(turns, store)[-1]
-        return self._checked(self.prompt_builder.question(self._laid_out(turns, store)))
+        return self._checked(self.prompt_builder.question(self._laid_out(turns, store, self.recognisers.keys())))
 
     def training_prompts(self, turns: list[Turn[Media]], store: FeatureStore | None = None) -> list[Prompt]:
         return [
             self._checked(prompt)
-            for prompt in self.prompt_builder.training_prompts(self._laid_out(turns, store), self.context)
+            for prompt in self.prompt_builder.training_prompts(
+                self._laid_out(turns, store, self.recognisers.keys() - self.aligning), self.context
+            )
         ]
 
     @torch.no_grad()
@@ -219,7 +241,8 @@ class Processor:
                 features=None,
                 note=None,
             )
-            is_remembered = lengths is not None and modality.worth_caching and not modality.transcribes
+            needs_features = modality.transcribes or name in self.recognisers.keys() - self.aligning
+            is_remembered = lengths is not None and modality.worth_caching and not needs_features
             if lengths and is_remembered and (known := lengths.get(media["key"])):
                 yield {**media, "num_features": known[0], "note": known[1]}
                 continue
@@ -240,10 +263,16 @@ class Processor:
                 lengths.seen[media["key"]] = media["num_features"], media["note"]
             yield media
 
-    def _laid_out(self, turns: list[Turn[Media]], store: FeatureStore | None) -> list[Turn[LaidOut]]:
-        items = self._with_lengths(items_of(turns), store)
-        layouts = (self.modalities[item["modality"]].lay_out(item["num_features"] or 0, item["note"]) for item in items)
-        return with_items(turns, map(LaidOut, items, layouts))
+    def _laid_out(
+        self, turns: list[Turn[Media]], store: FeatureStore | None, recognised: Collection[str]
+    ) -> list[Turn[LaidOut]]:
+        with torch.no_grad():
+            items = encode_media({name: self.encoders[name] for name in recognised}, items_of(turns), store)
+        for index, item in enumerate(items):
+            if item["modality"] in recognised and (features := item["features"]) is not None:
+                items[index] = {**item, "recognition": self.recognisers[item["modality"]].recognise(features)}
+        items = self._with_lengths(items, store)
+        return with_items(turns, (LaidOut(item, _layout(self.modalities[item["modality"]], item)) for item in items))
 
     def _with_lengths(self, items: list[Media], store: FeatureStore | None) -> list[Media]:
         unknown = [
@@ -270,9 +299,15 @@ class Processor:
         return prompt
 
 
+def _layout(modality: Modality, media: Media) -> list[Segment]:
+    if modality.settings.projector == "description":
+        return [Description(media["recognition"].description if "recognition" in media else UNFAMILIAR)]
+    return modality.lay_out(media["num_features"] or 0, media["note"])
+
+
 def _token_count(modality: Modality, media: Media) -> int:
     """Of its features, as far as that is known before it is encoded."""
-    segments = modality.lay_out(media["num_features"], media["note"]) if media["num_features"] else []
+    segments = _layout(modality, media) if media["num_features"] else []
     return sum(
         modality.settings.token_count(segment.stop - segment.start)
         for segment in segments

@@ -1,10 +1,13 @@
 """A conversation as the model reads it. All of it is plain data, which pickles and which any trainer can walk."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import NotRequired, Self, TypedDict
 
 from torch import Tensor
+
+from multi_token.projectors.description import Recognition
 
 IGNORE = -100
 
@@ -21,6 +24,7 @@ class Media(TypedDict):
     inputs: object
     features: Tensor | None
     note: str | None  # What its layout needs besides its length, such as a transcript.
+    recognition: NotRequired[Recognition]  # Where its projector describes it.
 
 
 class Span(TypedDict):
@@ -31,11 +35,17 @@ class Span(TypedDict):
     media: Media
     first_row: int
     last_row: int
+    token_ids: NotRequired[list[int]]  # Of its description, where it has one.
+    answer_ids: NotRequired[list[int]]  # The whole answer, where the prompt asks only what this item is.
     embeddings: NotRequired[Tensor]  # Once it has been projected.
 
 
 def with_features(media: Media, features: Tensor) -> Media:
     return {**media, "num_features": len(features), "inputs": None, "features": features}
+
+
+def settled_answer(spans: Iterable[Span]) -> list[int] | None:
+    return next((span["answer_ids"] for span in spans if "answer_ids" in span), None)
 
 
 def moved(span: Span, start: int) -> Span:
@@ -48,6 +58,29 @@ class Prompt:
     spans: list[Span]
     labels: list[int]  # Not shifted. IGNORE everywhere but on answers and the ends of their turns.
     answers: tuple[int, ...] = ()  # The turns that are labelled.
+    recognitions: tuple[Recognition, ...] = ()  # Of the described items in the last turn that has any.
+
+    @property
+    def settled_answer(self) -> list[int] | None:
+        """The answer's tokens, where the language model is not needed for it."""
+        return settled_answer(self.spans)
+
+    @property
+    def confidence(self) -> float | None:
+        """That all those items were recognised rightly."""
+        chances = [found.confidence for found in self.recognitions if found.confidence is not None]
+        return math.prod(chances) if chances else None
+
+    @property
+    def unfamiliar(self) -> bool | None:
+        return any(found.unfamiliar for found in self.recognitions) if self.recognitions else None
+
+    def unsettled(self) -> Self:
+        """For an answer that the language model must write."""
+        spans = [span.copy() for span in self.spans]
+        for span in spans:
+            span.pop("answer_ids", None)
+        return replace(self, spans=spans)
 
     def content_keys(self) -> list[int | str]:
         """What each position holds. Two prompts compute the same as far as these agree."""
@@ -58,7 +91,8 @@ class Prompt:
             length = span["length"]
             is_whole = span["last_row"] - span["first_row"] == media["num_features"]
             part = "" if is_whole else f" {span['first_row']}:{span['last_row']}"
-            keys[start : start + length] = [f"{media['modality']} {media['key']}{part}"] * length
+            features = [f"{media['modality']} {media['key']}{part}"] * length
+            keys[start : start + length] = [*span.get("token_ids", ())] or features
         return keys
 
     def with_features(self, features: Mapping[str, Tensor]) -> Self:

@@ -13,7 +13,7 @@ from multi_token.errors import InputError, MultiTokenError, summary
 from multi_token.inputs.conversation import END_THINK, THINK, Turn, describe_tools, items_of, split_reasoning
 from multi_token.inputs.prompt import Media
 from multi_token.modalities.base import ModalitySettings
-from multi_token.modalities.segments import FeatureRows, Markup, Segment
+from multi_token.modalities.segments import Description, FeatureRows, Markup, Segment
 
 Message = dict[str, JsonValue]  # As a chat template takes it.
 _QUESTION = "Any question?"
@@ -28,6 +28,10 @@ class LaidOut:
 
     def feature_rows(self) -> list[tuple[Media, FeatureRows]]:
         return [(self.media, segment) for segment in self.segments if isinstance(segment, FeatureRows)]
+
+    @property
+    def is_described(self) -> bool:
+        return any(isinstance(segment, Description) for segment in self.segments)
 
 
 Turns = Sequence[Turn[LaidOut]]
@@ -49,7 +53,9 @@ class Renderer:
         self, tokenizer: PreTrainedTokenizerBase, modalities: Mapping[str, ModalitySettings], stop_ids: Collection[int]
     ) -> None:
         # Marks that pass through a template. They are random, so no user's text holds one.
-        self.break_mark, self.probe, self._media_mark = (f"\ue000{secrets.token_hex(8)}\ue001" for _ in range(3))
+        self.break_mark, self.description_mark, self.probe, self._media_mark = (
+            f"\ue000{secrets.token_hex(8)}\ue001" for _ in range(4)
+        )
         self.tokenizer, self.modalities = tokenizer, modalities
         self.content_as_parts = any(settings.template_part for settings in modalities.values())
         self._has_tool_form = "tool_calls" in str(tokenizer.chat_template)
@@ -130,6 +136,8 @@ class Renderer:
         for segment in item.segments:
             if isinstance(segment, FeatureRows):
                 text += self.mark(item.media["modality"])
+            elif isinstance(segment, Description):
+                text += self.description_mark + self.escape(segment.text) + self.description_mark
             else:
                 text += segment.text if isinstance(segment, Markup) else self.escape(segment)
         return text

@@ -2,6 +2,7 @@
 
 import bisect
 import json
+import re
 from collections import deque
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -11,11 +12,12 @@ from tokenizers import AddedToken, Tokenizer, normalizers
 from transformers import PreTrainedTokenizerBase
 
 from multi_token.errors import InputError
-from multi_token.inputs.conversation import items_of
+from multi_token.inputs.conversation import asked_text, items_of
 from multi_token.inputs.prompt import IGNORE, Media, Prompt, Span
 from multi_token.inputs.rendering import DROPPED_MEDIA, Answer, Renderer, Turns, last_answer
 from multi_token.modalities.base import ModalitySettings
 from multi_token.modalities.segments import FeatureRows
+from multi_token.projectors.description import DescriptionSettings, Recognition, question_key
 
 _ANCHOR = "\ue002"  # No token joins it to what follows.
 
@@ -42,7 +44,9 @@ class PromptBuilder:
         self.end_of_turn_id = renderer.control_tokens[renderer.end_of_turn]
         self.control_ids = {*renderer.control_tokens.values(), *self.stop_ids}
         marks = {renderer.mark(name): name for name in modalities}
-        self._encoder = _private_encoder(tokenizer, set(renderer.control_tokens), list(marks), renderer.break_mark)
+        self._encoder = _private_encoder(
+            tokenizer, set(renderer.control_tokens), list(marks), [renderer.break_mark, renderer.description_mark]
+        )
         self._modality_of = {cast(int, self._encoder.token_to_id(mark)): name for mark, name in marks.items()}
         # The rarest ordinary token, so that a repetition penalty on it costs the least.
         self.filler_id = max(set(range(tokenizer.vocab_size)) - set(tokenizer.added_tokens_decoder) - self.control_ids)
@@ -112,26 +116,72 @@ class PromptBuilder:
             waiting[mark] = deque(rows for item in modality_items for rows in item.feature_rows())
             if draft.ids.count(mark) != len(waiting[mark]):
                 raise InputError(DROPPED_MEDIA)
-        prompt = Prompt([], [], [], tuple(draft.answers))
+        prompt = Prompt([], [], [], tuple(draft.answers), _latest_recognitions(draft.turns))
+        described = self._described_positions(draft)
         for position, token in enumerate(draft.ids):
             if token in waiting:
                 self.append_span(prompt, *waiting[token].popleft())
+            elif media := described.get(position):
+                if described.get(position - 1) is not media:
+                    rows = media["num_features"] or 0
+                    prompt.spans.append(
+                        Span(start=len(prompt.ids), length=0, media=media, first_row=0, last_row=rows, token_ids=[])
+                    )
+                prompt.spans[-1]["length"] += 1
+                prompt.spans[-1]["token_ids"].append(token)
+                prompt.ids.append(self.filler_id)
+                prompt.labels.append(IGNORE)
             else:
                 prompt.ids.append(token)
                 prompt.labels.append(token if position in draft.learned and position else IGNORE)
+        if (answer := self._settled_answer(draft)) is not None:
+            ids = self._encoder.encode(self.renderer.escape(answer), add_special_tokens=False).ids
+            prompt.spans[-1]["answer_ids"] = [*ids, self.end_of_turn_id]
         return prompt
+
+    def _described_positions(self, draft: _Draft) -> dict[int, Media]:
+        """A description's first token often takes in the space before it, as it would in plain text."""
+        items, mark = [item for item in items_of(draft.turns) if item.is_described], self.renderer.description_mark
+        places = list(re.finditer(f"{mark}(.*?){mark}", draft.text, re.S)) if items else []
+        if len(places) != len(items):
+            raise InputError(DROPPED_MEDIA)
+        positions: dict[int, Media] = {}
+        for item, place in zip(items, places, strict=True):
+            first = bisect.bisect_right(draft.starts, place.start(1)) - 1
+            positions |= dict.fromkeys(range(first, bisect.bisect_left(draft.starts, place.end(1))), item.media.copy())
+        return positions
+
+    def _settled_answer(self, draft: _Draft) -> str | None:
+        """The label, where the last question is one item with the question that it was trained with, or with none."""
+        turns = draft.turns[: draft.answers[-1]] if draft.answers else draft.turns
+        items = items_of(turns[-1:])
+        if len(items) != 1 or "recognition" not in items[0].media or turns[-1].role != "user" or turns[0].tools:
+            return None
+        settings = cast(DescriptionSettings, self.modalities[items[0].media["modality"]].for_projector())
+        is_trained = question_key(asked_text(turns)) in ("", *settings.questions)
+        return items[0].media["recognition"].answer if is_trained else None
+
+
+def _latest_recognitions(turns: Turns) -> tuple[Recognition, ...]:
+    for turn in reversed(turns):
+        if found := tuple(item.media["recognition"] for item in items_of([turn]) if "recognition" in item.media):
+            return found
+    return ()
 
 
 def _private_encoder(
-    tokenizer: PreTrainedTokenizerBase, control: set[str], media_marks: list[str], break_mark: str
+    tokenizer: PreTrainedTokenizerBase, control: set[str], media_marks: list[str], dropped_marks: list[str]
 ) -> Tokenizer:
-    """A copy that knows the media marks, and drops `break_mark` only after it has looked for control tokens."""
+    """A copy that knows the media marks, and drops the other marks only after it has looked for control tokens."""
     layout = json.loads(tokenizer.backend_tokenizer.to_str())
     layout.update(post_processor=None, padding=None, truncation=None)
     for token in layout["added_tokens"]:
         token["normalized"] = token["normalized"] and token["content"] not in control
     encoder = Tokenizer.from_str(json.dumps(layout))
-    steps = [normalizers.Replace(break_mark, ""), *([encoder.normalizer] if encoder.normalizer else [])]
+    steps = [
+        *(normalizers.Replace(mark, "") for mark in dropped_marks),
+        *([encoder.normalizer] if encoder.normalizer else []),
+    ]
     encoder.normalizer = normalizers.Sequence(steps)
     encoder.add_special_tokens([AddedToken(mark, normalized=False) for mark in media_marks])
     return encoder

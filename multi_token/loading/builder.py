@@ -26,6 +26,7 @@ from multi_token.modalities.spliced import Spliced
 from multi_token.modalities.towers import EncoderModality
 from multi_token.model import MultimodalLM
 from multi_token.projectors import PROJECTORS, Projector
+from multi_token.settings.modalities import ModalitySpec
 from multi_token.settings.text import read_json_object
 
 logger = logging.getLogger(__name__)
@@ -185,8 +186,17 @@ class DescribedModel(MultimodalLM):
     def remember(self, description: ModelDescription) -> None:
         """Takes `description` as true of the present weights. Only an adapter that was merged away is kept in it."""
         merged_adapter = description.adapter if self.precision.merge_adapter else None
-        self._description = replace(description, projectors={}, tuned_encoders={}, adapter=merged_adapter)
+        specs = [self._with_projector(spec) for spec in description.modalities]
+        self._description = replace(
+            description, modalities=tuple(specs), projectors={}, tuned_encoders={}, adapter=merged_adapter
+        )
         self._lm_checksum, self._projector_checksums = self._checksums()
+
+    def _with_projector(self, spec: ModalitySpec) -> ModalitySpec:
+        """A run may have aligned the modality, whatever was asked for it."""
+        if self.processor.modalities[spec.name].settings.projector != "description":
+            return spec
+        return spec.parse({**spec.model_dump(exclude_unset=True), "projector": "description"})
 
     def describe(self) -> ModelDescription:
         """The model as it is now, whatever has been done to it."""
@@ -226,6 +236,7 @@ class DescribedModel(MultimodalLM):
                 self.projectors[index] = _new_projector(self.stock_lm, modality)
             self.encoders[index] = processor.encoders[name]
         self.processor = processor
+        processor.use_projectors(self.named_projectors())
         self.remember(description)
 
     def convert_lm(self, precision: Precision, device: torch.device) -> None:

@@ -144,6 +144,11 @@ class ModelDescription:
     def modality_names(self) -> frozenset[str]:
         return frozenset(spec.name for spec in self.modalities)
 
+    @property
+    def described(self) -> frozenset[str]:
+        """The modalities that were aligned."""
+        return frozenset(spec.name for spec in self.modalities if spec.given().get("projector") == "description")
+
     def with_new_modality(self, spec: ModalitySpec) -> Self:
         return replace(self, modalities=(*self.modalities, spec), untrained=self.untrained | {spec.name})
 

@@ -18,4 +18,11 @@ class Markup:
     text: str
 
 
-Segment = FeatureRows | Markup | str  # A plain string is treated as if the user had typed it.
+@dataclass(frozen=True)
+class Description:
+    """What the item was recognised as. It is tokenised with the text around it, and its tokens make one span."""
+
+    text: str
+
+
+Segment = FeatureRows | Markup | Description | str  # A plain string is treated as if the user had typed it.

@@ -3,7 +3,8 @@
 import copy
 import math
 from collections import defaultdict
-from typing import Literal
+from collections.abc import Mapping
+from typing import Literal, Self
 
 import numpy as np
 import torch
@@ -64,6 +65,11 @@ class Whisper(EncoderModality[np.ndarray]):
             self.refuse_settings("it applies only with transcript: true", language=None)
             self.encoder = self.load_encoder(AutoModel, "encoder")
         self.try_twice(lambda: self.encode([np.zeros(1, np.float32)]))
+
+    def with_settings(self, changes: Mapping[str, object]) -> Self:
+        if "transcript" in changes:  # That takes the decoder, which has not been loaded.
+            return type(self)(self.settings.model_copy(update=changes), self.device)
+        return super().with_settings(changes)
 
     def _kept_frames(self, samples: int) -> int:
         frames = math.ceil(samples / self.samples_per_frame)

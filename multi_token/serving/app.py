@@ -104,7 +104,13 @@ def create_app(service: Service) -> Flask:
             pass
         (answer,) = answers.completions
         reference = {} if asked.reference is None else {"reference": asked.reference}
-        return {"output": answer.text, "finish_reason": answer.finish_reason, "usage": answers.usage(), **reference}
+        return {
+            "output": answer.text,
+            "finish_reason": answer.finish_reason,
+            "usage": answers.usage(),
+            **reference,
+            **answers.recognition(),
+        }
 
     @app.post("/v1/chat/completions")
     def chat() -> dict[str, object] | Response:

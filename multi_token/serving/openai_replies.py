@@ -26,7 +26,10 @@ class ChatReply:
             bool(request.tools) or request.options.required_schema is None
         )
         self.readers = {
-            _: AnswerReader(in_reasoning=opens_reasoning, form=form, names=names) for _ in answers.completions
+            completion: AnswerReader(
+                in_reasoning=opens_reasoning and not completion.prompt.settled_answer, form=form, names=names
+            )
+            for completion in answers.completions
         }
 
     def whole(self) -> dict[str, object]:
@@ -47,7 +50,13 @@ class ChatReply:
             }
             for index, (completion, reader) in enumerate(self.readers.items())
         ]
-        return {**self.header, "object": "chat.completion", "choices": choices, "usage": self._usage()}
+        return {
+            **self.header,
+            "object": "chat.completion",
+            "choices": choices,
+            "usage": self._usage(),
+            **self.answers.recognition(),
+        }
 
     def events(self, updates: Iterator[Update]) -> Iterator[str]:
         try:
@@ -79,7 +88,8 @@ class ChatReply:
     ) -> str:
         logprobs = self._logprobs(scores) if scores else None
         return self._event(
-            choices=[{"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish_reason}]
+            choices=[{"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish_reason}],
+            **(self.answers.recognition() if finish_reason else {}),
         )
 
     def _event(self, **fields: object) -> str:

@@ -54,6 +54,11 @@ class Answers:
         """Waits for the first token, so that a failure before it still gets its own status."""
         return itertools.chain([next(self.updates)], self.updates)
 
+    def recognition(self) -> dict[str, object]:
+        """Fields for a reply about items that a projector has described."""
+        prompt = self.completions[0].prompt
+        return {"confidence": prompt.confidence, "unfamiliar": prompt.unfamiliar} if prompt.recognitions else {}
+
     def usage(self) -> dict[str, int]:
         written = sum(len(completion.tokens) for completion in self.completions)
         return {"prompt_tokens": len(self.completions[0].prompt.ids), "completion_tokens": written}

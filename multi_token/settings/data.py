@@ -27,6 +27,9 @@ class DataSettings(Settings):
     )
     media_column: str | None = Field(None, description="A plain table's column of files, if its name is unusual.")
     answer_column: str | None = Field(None, description="A plain table's column of answers, if its name is unusual.")
+    describe: str | None = Field(
+        None, description='What each item is, as a template over the columns, such as "a {colour} {kind}".'
+    )
     encoding: Encoding | None = Field(None, description="Of a text file that is neither Unicode nor Windows-1252.")
     media_root: DirectoryPath | None = Field(None, description="Where relative paths start. Default: beside the rows.")
     ignore_columns: Names = Field([], description="Columns to leave out, though they could change a row's meaning.")
@@ -71,4 +74,7 @@ class EvaluateSettings(CacheSettings, PredictSettings):
     group_by: str | None = Field(None, description="Also give the scores for each value of this column.")
     max_bad_rows: float = Field(0, ge=0, description="Bad rows to skip: a count, or below 1 a fraction.")
     metrics: Names = Field([], description="Scores to give besides the usual ones, such as a plugin's.")
+    no_text_drift: bool = Field(
+        False, description="Skip the comparison of text answers with the base's, which loads it."
+    )
     no_shuffled: bool = Field(False, description="Skip the score with shuffled media.")

@@ -9,6 +9,11 @@ class SftSettings(Settings):
     label_smoothing_factor: float = Field(0.0, ge=0, le=1, description="For sft: the share spread over all tokens.")
 
 
+class AnchoredSettings(SftSettings):
+    anchor_weight: float = Field(1.0, ge=0, description="For anchored: how firmly text answers are held to the base's.")
+    anchor_share: float = Field(0.25, gt=0, le=1, description="For anchored: plain questions for each training row.")
+
+
 class DistillSettings(Settings):
     distill_temperature: float = Field(2.0, gt=0, description="For distill: softens both distributions.")
 
@@ -18,5 +23,5 @@ class DpoSettings(Settings):
     dpo_sft_weight: float = Field(1.0, ge=0, description="For dpo: the weight of the chosen answer's own likelihood.")
 
 
-class ObjectiveFlags(DpoSettings, DistillSettings, SftSettings):
+class ObjectiveFlags(DpoSettings, DistillSettings, AnchoredSettings):
     pass

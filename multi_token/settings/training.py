@@ -45,7 +45,9 @@ class TrainSettings(CacheSettings, DataSettings, ModelSettings):
     output_dir: str | None = Field(None, description="Where the model goes. An unfinished run there is resumed.")
     overwrite_output_dir: bool = Field(False, description="Replace the model or the run that is in --output_dir.")
     pretrain_projectors: bool = Field(False, description="Train projectors only, with the language model frozen.")
-    lora_enable: bool | None = Field(None, description="Default: True. False trains every weight of the model.")
+    lora_enable: bool | None = Field(
+        None, description="True trains LoRA, as the default does for free text. False trains every weight."
+    )
     lora_r: int = Field(16, ge=1, description="LoRA's rank.")
     lora_alpha: int = Field(32, ge=1, description="LoRA's scale, times its rank.")
     lora_dropout: float = Field(0.0, ge=0, lt=1, description="Dropout on LoRA's input.")
@@ -68,9 +70,8 @@ class TrainSettings(CacheSettings, DataSettings, ModelSettings):
     bits: Bits | None = Field(None, description="Precision of the frozen LM: 32 or 16, or 8 or 4 for QLoRA.")
     model_max_length: int | None = Field(None, ge=2, description="A longer row is a bad row. Default: the context.")
     max_bad_rows: float = Field(0.01, ge=0, description="Bad rows to skip: a count, or below 1 a fraction.")
-    objective: str = Field(
-        "sft",
-        description="What to learn: sft, distill, dpo, or a plugin's objective.",
+    objective: str | None = Field(
+        None, description="align, anchored, sft, distill, dpo, or a plugin's. Default: align for labels, else anchored."
     )
     streaming: bool = Field(False, description="Read rows as they are needed. Needs --max_steps.")
     attn_implementation: str | None = Field(None, description="transformers' name for it, such as flash_attention_2.")

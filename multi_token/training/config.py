@@ -5,9 +5,9 @@ import json
 import logging
 import os
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, Self
 
 import torch
 from transformers import HfArgumentParser, TrainerCallback, TrainingArguments
@@ -36,6 +36,7 @@ _REFUSED = {
     "train_sampling_strategy": "Rows are shuffled, and grouped by length when they are too long to pack.",
     "use_liger_kernel": "The model's code is never patched.",
 }
+_WIDEST = "anchored"  # Of the objectives that a run may choose by itself, the one with the flags of all.
 logger = logging.getLogger(__name__)
 _DEFAULTS: dict[str, object] = {
     "lr_scheduler_type": "cosine",
@@ -67,9 +68,25 @@ class TrainConfig:
     def validates(self) -> bool:
         return self.eval_rows is not None or bool(self.settings.validation_fraction)
 
+    def with_defaults(self, flags: Mapping[str, object]) -> Self:
+        """Takes those of the flags that the user has not decided in one way or another."""
+        given = {
+            *self.trainer_flags,
+            *(name for name in self.settings.model_fields_set if getattr(self.settings, name) is not None),
+        }
+        given |= {"max_steps"} if "num_train_epochs" in given else set()
+        given |= {"validation_fraction"} if self.validates else set()
+        given |= {"load_best_model_at_end"} if given & {"metric_for_best_model", "early_stopping_patience"} else set()
+        new = {name: value for name, value in flags.items() if name not in given}
+        settings = TrainSettings.take(new)
+        ours = {name: getattr(settings, name) for name in settings.model_fields_set}
+        return replace(
+            self, settings=self.settings.model_copy(update=ours), trainer_flags={**new, **self.trainer_flags}
+        )
+
     def make_objective(self, defaults: Mapping[str, object]) -> Objective:
         """`defaults` stand in for those of its own settings."""
-        kind = OBJECTIVES[self.settings.objective]
+        kind = OBJECTIVES[self.settings.objective or _WIDEST]
         known = {name: value for name, value in defaults.items() if name in kind.Settings.model_fields}
         return kind(kind.Settings.parse({**known, **self.objective_flags}))
 
@@ -91,7 +108,7 @@ def read_config(
     values = dict(apply_recipe(flags))
     settings = TrainSettings.take(values)
     load_plugins(settings.plugin)
-    objective_fields = OBJECTIVES[settings.objective].Settings.model_fields
+    objective_fields = OBJECTIVES[settings.objective or _WIDEST].Settings.model_fields
     objective_flags = {key: values.pop(key) for key in objective_fields if key in values}
     trainer_flags = {_RENAMED.get(key, key): value for key, value in values.items() if value is not None}
     for key, value in trainer_flags.items():

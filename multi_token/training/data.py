@@ -5,7 +5,7 @@ import functools
 import itertools
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from multi_token.data.records import Record
 from multi_token.data.report import Report
 from multi_token.data.sources import SAMPLE_ROWS
 from multi_token.data.splits import TRAIN_SPLITS, VALIDATION_SPLITS, kind_of
+from multi_token.data.tables import column_key
 from multi_token.digests import digest, path_digest
 from multi_token.errors import InputError, MultiTokenError
 from multi_token.inputs.conversation import END_THINK, Conversation, items_of
@@ -35,7 +36,7 @@ from multi_token.training.sampling import CheckedRows, StreamedRows, cut_validat
 from multi_token.training.trainable import TrainableParts
 
 logger = logging.getLogger(__name__)
-_LAYOUT_SETTINGS = {"pooling", "projector", "tokens", "factor", "max_tiles", "transcript"}
+LAYOUT_SETTINGS = {"pooling", "projector", "tokens", "factor", "max_tiles", "transcript"}
 _FEWEST_ROWS, _ROWS_A_LABEL, _MOST_LABELS, _LONGEST_LABEL = 40, 4, 100, 8
 _MOST_QUESTIONS = 5
 _STEPS, _STEPS_FOR_LABELS = 200, 400
@@ -50,6 +51,7 @@ class Defaults:
     learns_end_token: bool = True
     follows_reasoning: bool = True  # Rows that reason switch on the template's generation prompt to reason.
     published_tiles: bool = True
+    chooses_objective: bool = True  # And turns on the transcript of open speech.
     objective_flags: Mapping[str, object] = field(default_factory=dict)
 
 
@@ -60,6 +62,8 @@ class Survey:
     labelled: frozenset[str]  # Modalities whose items each get one of a few short answers.
     questions: dict[str, str]  # For a modality, what most rows ask about its item.
     reasons: bool  # Some answers start with reasoning.
+    free_text: frozenset[str]  # Modalities whose rows have many different answers, or long ones.
+    text_share: float  # Of the rows, those with no media.
 
     @property
     def fewest_steps(self) -> int:
@@ -76,12 +80,16 @@ def survey(datasets: Sequence[Conversations]) -> Survey:
     rows = Counter[str]()
     questions: defaultdict[str, Counter[str]] = defaultdict(Counter)
     answers: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    reasons = False
+    all_answers: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    reasons, has_media = False, []
     for data in datasets:
         for turns in _conversations(data):
             reasons |= any(turn.reasoning or END_THINK in turn.text for turn in turns if turn.is_learned)
             names = [item.modality for item in items_of(turns)]
             rows.update(set(names))
+            has_media.append(bool(names))
+            for name in set(names):
+                all_answers[name][turns[-1].answer] += 1
             if len(names) == 1 and [turn.role for turn in turns] == ["user", "assistant"] and items_of(turns[:1]):
                 placeholder = data.processor.modalities[names[0]].settings.placeholder
                 question = "".join(part if isinstance(part, str) else placeholder for part in turns[0].parts)
@@ -94,7 +102,13 @@ def survey(datasets: Sequence[Conversations]) -> Survey:
     ]
     commonest = {name: counts.most_common(1)[0] for name, counts in questions.items()}
     usual = {name: text for name, (text, count) in commonest.items() if 2 * count > rows[name]}
-    return Survey(frozenset(labelled), usual, reasons)
+    free_text = frozenset(name for name, counts in all_answers.items() if _is_free_text(counts))
+    return Survey(frozenset(labelled), usual, reasons, free_text, has_media.count(False) / max(1, len(has_media)))
+
+
+def _is_free_text(answers: Counter[str]) -> bool:
+    is_rich = len(answers) > 4 or any(len(answer.split()) >= 4 for answer in answers)
+    return is_rich and len(answers) > answers.total() // _ROWS_A_LABEL
 
 
 def fitted_to_labels(processor: Processor, description: ModelDescription, found: Survey) -> Processor:
@@ -111,7 +125,7 @@ def fitted_to_labels(processor: Processor, description: ModelDescription, found:
 
 
 def _summary_pooling(spec: ModalitySpec, modality: Modality) -> str | None:
-    if spec.builder not in ("image", "speech", "sound") or spec.given().keys() & _LAYOUT_SETTINGS:
+    if spec.builder not in ("image", "speech", "sound") or spec.given().keys() & LAYOUT_SETTINGS:
         return None
     return "cls" if isinstance(modality, Picture) and modality.has_summary else "mean"
 
@@ -123,12 +137,12 @@ def _are_labels(answers: Counter[str]) -> bool:
 
 
 def _conversations(data: Conversations) -> Iterator[Conversation]:
-    for record in _sample(data):
+    for record in sample(data):
         with contextlib.suppress(InputError):  # The check reports it.
             yield data.parse(record)
 
 
-def _sample(data: Conversations) -> Iterator[Record]:
+def sample(data: Conversations) -> Iterator[Record]:
     """Evenly spaced, since rows are often sorted by their answer."""
     if not isinstance(records := data.source.records, Sequence):
         return itertools.islice(data.records(), SAMPLE_ROWS)
@@ -161,7 +175,7 @@ class Datasets:
 def open_datasets(
     config: TrainConfig, resolved: ResolvedModel, objective: Objective, defaults: Defaults, *, writers: int = 1
 ) -> Datasets:
-    """New modalities are fitted to the training rows."""
+    """New modalities take their sizes and statistics from the training rows."""
     settings, description, processor = config.settings, resolved.description, resolved.processor
     named = {kind_of(Path(rows).name): rows for rows in config.datasets if isinstance(rows, str | Path)}
     if {"train", "test"} <= named.keys():  # As when a shell has expanded a pattern.
@@ -174,7 +188,6 @@ def open_datasets(
         store=None if settings.streaming and not settings.feature_cache else open_cache(settings, writers=writers),
         need_transcripts=objective.reads_transcripts,
         pairs="required" if objective.reads_pairs else "refused",
-        check_example=objective.check_row if type(objective).check_row is not Objective.check_row else None,
     )
     training = [
         opened(rows, settings=settings, usual_splits=TRAIN_SPLITS, streaming=settings.streaming)
@@ -197,10 +210,23 @@ def open_datasets(
     if found.reasons and may_reason and processor.prompt_builder.renderer.forbids_thinking:
         logger.info("The answers have reasoning, so the chat template's cue to reason is switched on.")
         processor = processor.with_thinking()
-    processor = fitted_to_labels(processor, description, found).with_questions(found.questions)
-    for data in (*training, *evaluation):
-        data.processor = processor.with_context(settings.model_max_length).for_disk_cache()
-    return Datasets(replace(resolved, processor=processor), training, evaluation, found, defaults)
+    return Datasets(
+        replace(resolved, processor=processor.with_questions(found.questions)), training, evaluation, found, defaults
+    )
+
+
+def for_objective(
+    config: TrainConfig, datasets: Datasets, processor: Processor, objective: Objective, learning: Collection[str]
+) -> Datasets:
+    """With the modalities' settings as this objective needs them."""
+    if objective.runs_lm:
+        processor = fitted_to_labels(processor, datasets.resolved.description, datasets.survey)
+    processor = objective.fit_to_rows(datasets.training, processor, learning)
+    for data in (*datasets.training, *datasets.evaluation):
+        data.processor = processor.with_context(config.settings.model_max_length).for_disk_cache()
+        data.check_example = objective.check_row if type(objective).check_row is not Objective.check_row else None
+        data.read_columns = {column_key(name) for name in objective.columns}
+    return replace(datasets, resolved=replace(datasets.resolved, processor=processor))
 
 
 def check_datasets(

@@ -44,6 +44,7 @@ def defaults_of(saved: Mapping[str, object]) -> Defaults:
         learns_end_token=False,
         follows_reasoning=False,
         published_tiles=False,
+        chooses_objective=False,
         objective_flags={"dpo_sft_weight": 0.0},
     )
     return replace(older, **stored) if isinstance(stored := saved.get("defaults"), dict) else older

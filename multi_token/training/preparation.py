@@ -22,9 +22,17 @@ from multi_token.loading.description import ModelDescription
 from multi_token.outputs import Inputs, OutputFile, claim_file, starts_with
 from multi_token.settings.data import CheckSettings
 from multi_token.settings.training import ModelSettings
-from multi_token.training import migrations
+from multi_token.training import choice, migrations
 from multi_token.training.config import TrainConfig, build_arguments, half_dtype, rows_a_step
-from multi_token.training.data import Datasets, Defaults, RunData, check_datasets, load_run_data, open_datasets
+from multi_token.training.data import (
+    Datasets,
+    Defaults,
+    RunData,
+    check_datasets,
+    for_objective,
+    load_run_data,
+    open_datasets,
+)
 from multi_token.training.objectives import Objective
 from multi_token.training.resume import RunFingerprint, RunFolder, fingerprint_run
 from multi_token.training.sampling import CheckedRows
@@ -68,30 +76,64 @@ def prepare_run(config: TrainConfig, model: DescribedModel | None, folder: RunFo
 
 
 def _prepare(config: TrainConfig, model: DescribedModel | None, folder: RunFolder, defaults: Defaults) -> Run:
-    settings, objective = config.settings, config.make_objective(defaults.objective_flags)
     description = _describe(config, model, defaults)
-    objective.check_run(settings, augmented=any([settings.augment, *(spec.augment for spec in description.modalities)]))
-    parts = choose_trainable_parts(description, settings)
-    arguments = build_arguments(config, folder.path, learning_rate=objective.learning_rates[parts.lm])
-    selection = choose_selection(config, objective, arguments)
-
+    arguments = build_arguments(config, folder.path, learning_rate=0)  # For the device. The rows decide the rest.
     unset_hf_deepspeed_config()  # Under ZeRO-3 transformers would shard whatever it loads, encoders included.
     set_seed(arguments.seed)  # For an encoder that starts at random.
     resolved = _resolve(config, model, description, arguments.device, half_dtype(arguments))
-    datasets = open_datasets(config, resolved, objective, defaults, writers=arguments.world_size)
+    config, objective, parts, datasets = _open(config, resolved, defaults, writers=arguments.world_size)
     for inputs in _inputs(config, datasets, media=folder.overwrite):
         folder.spare(inputs)
+
     resolved = datasets.resolved
-    parts = with_encoders(parts, description, resolved.processor.encoders, settings.train_encoder)
+    parts = with_encoders(parts, description, resolved.processor.encoders, config.settings.train_encoder)
+    learning = [resolved.processor.modalities[name] for name in parts.encoders]
+    config = config.with_defaults(
+        objective.usual_flags(learning, {*config.trainer_flags, *config.settings.model_fields_set})
+    )
+    arguments = build_arguments(config, folder.path, learning_rate=objective.learning_rates[parts.lm])
     if parts.encoders and arguments.deepspeed:
         raise MultiTokenError("Encoders cannot learn under DeepSpeed. Use DDP or --fsdp.")
+    selection = choose_selection(config, objective, arguments)
     data = load_run_data(config, datasets, parts, arguments)
 
-    _lengthen_short_run(config, parts, data, arguments, datasets.survey.fewest_steps)
+    if objective.takes_steps:
+        _lengthen_short_run(config, parts, data, arguments, datasets.survey.fewest_steps)
     space_validations(config, selection, arguments, len(data.evaluation or ()))
     rates = learning_rates(config, parts, resolved, arguments)
-    fingerprint = fingerprint_run(settings, objective, arguments, parts, resolved, data, rates, selection)
+    fingerprint = fingerprint_run(config.settings, objective, arguments, parts, resolved, data, rates, selection)
     return Run(config, arguments, objective, resolved, parts, data, description, fingerprint, rates, selection, folder)
+
+
+def _open(
+    config: TrainConfig, resolved: ResolvedModel, defaults: Defaults, *, writers: int = 1
+) -> tuple[TrainConfig, Objective, TrainableParts, Datasets]:
+    """Opens the rows, and lets them choose what the user has left open."""
+    description, objective = resolved.description, config.make_objective(defaults.objective_flags)
+    augmented = any([config.settings.augment, *(spec.augment for spec in description.modalities)])
+    objective.check_run(config.settings, augmented=augmented)
+    parts = choose_trainable_parts(description, config.settings, runs_lm=objective.runs_lm)
+    datasets = open_datasets(config, resolved, objective, defaults, writers=writers)
+    processor = datasets.resolved.processor
+    if config.settings.objective is None:
+        name = "sft"
+        if defaults.chooses_objective:
+            name = choice.choose_objective(config, description, parts, datasets.training, datasets.survey)
+        config = config.with_defaults({"objective": name})
+        objective = config.make_objective(defaults.objective_flags)
+        objective.check_run(config.settings, augmented=augmented)
+        if not objective.runs_lm:
+            parts = choose_trainable_parts(description, config.settings, runs_lm=False)
+        elif defaults.chooses_objective:
+            processor = choice.with_transcripts(config, description, processor, datasets.survey)
+    datasets = for_objective(config, datasets, processor, objective, parts.projectors)
+    if aligning := datasets.resolved.processor.aligning:  # Their heads are made anew, for these rows.
+        description = replace(description, untrained=description.untrained | aligning)
+        datasets = replace(datasets, resolved=replace(datasets.resolved, description=description))
+        parts = replace(parts, projectors=aligning | parts.new_projectors)
+    if parts.lm == "frozen" and not parts.projectors:
+        raise MultiTokenError("Nothing would learn: an aligned sense learns only with --objective align.")
+    return config, objective, parts, datasets
 
 
 def _describe(config: TrainConfig, model: DescribedModel | None, defaults: Defaults) -> ModelDescription:
@@ -148,7 +190,7 @@ def check_data(config: TrainConfig, model: DescribedModel | None, settings: Chec
     with claim_file(settings.output_json, is_ours) if settings.output_json else contextlib.nullcontext() as output:
         config = config_for(model, config) if model else config
         resolved = _resolve(config, model, _describe(config, model, Defaults()), hardware.choose_device())
-        datasets = open_datasets(config, resolved, config.make_objective({}), Defaults())
+        config, _, _, datasets = _open(config, resolved, Defaults())
         for inputs in _inputs(config, datasets, media=True) if output else ():
             cast(OutputFile, output).spare(inputs)
         reports = check_datasets(datasets, preview_rows=settings.show)

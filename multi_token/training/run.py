@@ -58,7 +58,8 @@ def train(config: TrainConfig, start: ModelType | type[ModelType]) -> TrainingRe
     with _output_folder(config) as folder:
         run = prepare_run(config, given, folder)  # Checks the rows, and finds where to resume.
         model = _model_to_train(start, run)
-        parts = with_end_token(run.parts, model) if run.data.defaults.learns_end_token else run.parts
+        learns_end = run.data.defaults.learns_end_token and run.objective.runs_lm
+        parts = with_end_token(run.parts, model) if learns_end else run.parts
         outcome = model.describe().after_changing(lm=parts.lm == "full", projectors=parts.projectors)
         run = replace(run, parts=parts, outcome=outcome)
         with _lent_to_trainer(model, outcome, sharded=is_sharded(run.arguments)):
@@ -149,6 +150,7 @@ def _lent_to_trainer(model: DescribedModel, outcome: ModelDescription, *, sharde
             for added in vars(model).keys() - attributes:
                 delattr(model, added)
             model.eval().zero_grad()
+            model.processor = model.processor.while_aligning(())
             model.remember(outcome)
 
 
@@ -165,10 +167,12 @@ def _fit(model: DescribedModel, run: Run) -> TrainerState:
         shard_for_zero3(model, arguments)
     trainer.accelerator.wait_for_everyone()  # Every rank has chosen where to resume before anything is removed.
     with trainer.interruption.listening():
-        trainer.train(resume_from_checkpoint=str(resume) if resume else None)
+        if run.objective.takes_steps:
+            trainer.train(resume_from_checkpoint=str(resume) if resume else None)
         if trainer.interruption.received and (step := trainer.state.global_step) < trainer.state.max_steps:
             saved = f"Stopped and saved at step {step}. The same command resumes."
             raise TrainingInterrupted(saved if settings.output_dir else f"Stopped at step {step}.")
+        trainer.finish()
         if settings.output_dir:
             trainer.save_final()
             logger.info("Saved the model in %s.", run.folder.path)

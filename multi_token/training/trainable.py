@@ -46,8 +46,10 @@ class TrainableParts:
         return projectors if self.lm == "frozen" else [*projectors, f"LM ({self.lm})"]
 
 
-def choose_trainable_parts(description: ModelDescription, settings: TrainSettings) -> TrainableParts:
+def choose_trainable_parts(description: ModelDescription, settings: TrainSettings, *, runs_lm: bool) -> TrainableParts:
     new, everything = description.untrained, description.modality_names
+    if not runs_lm:
+        return TrainableParts("frozen", new or description.described, new)
     adds_a_modality = bool(new) and new != everything and not settings.pretrained_projectors_path
     if settings.pretrain_projectors or (adds_a_modality and not settings.lora_enable):
         parts = TrainableParts("frozen", new if adds_a_modality else everything, new)
@@ -56,7 +58,7 @@ def choose_trainable_parts(description: ModelDescription, settings: TrainSetting
     if parts.lm == "full" and (settings.bits or 32) < 16:
         raise MultiTokenError("--bits 8 and 4 need the base model frozen. Remove --lora_enable False.")
     _warn_of_unused_settings(parts, description, settings)
-    return parts
+    return replace(parts, projectors=parts.projectors - description.described)  # No gradient reaches those.
 
 
 def with_encoders(
@@ -216,6 +218,7 @@ def parts_to_go_on(description: ModelDescription) -> TrainableParts:
     if new := description.untrained:
         return TrainableParts("frozen", new, new)
     stored = description.modality_names - description.base_projectors or description.modality_names
+    stored -= description.described
     if description.adapter:
         return TrainableParts("lora", stored, new)
     return TrainableParts("full" if description.weights_folder else "frozen", stored, new)

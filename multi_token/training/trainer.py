@@ -101,7 +101,7 @@ class MultimodalTrainer(compat.TrainerHooks, Trainer):
 
     def __init__(self, model: MultimodalLM, run: Run) -> None:
         self.multimodal, self.run, self.objective, arguments = model, run, run.objective, run.arguments
-        self.packer = Packer(model, packing=run.config.settings.packing)
+        self.packer = Packer(model, packing=run.config.settings.packing and run.objective.runs_lm)
         self.interruption = SaveOnSignal()
         super().__init__(
             model,
@@ -346,8 +346,19 @@ class MultimodalTrainer(compat.TrainerHooks, Trainer):
 
     def _begin(self) -> None:
         self.find_best_save()
-        data = ObjectiveData(self.train_dataset, self.eval_dataset, self._used_indices, self._validator().gather)
-        self.objective.setup(self.model_wrapped, data)
+        self.objective.setup(self.model_wrapped, self._objective_data())
+
+    def finish(self) -> None:
+        if self.objective.finish(self.model_wrapped, self._objective_data()):
+            self.state.best_model_checkpoint = None  # No save holds these weights.
+            if self.eval_dataset:
+                self.evaluate()
+
+    def _objective_data(self) -> ObjectiveData:
+        gather, rows = self._validator().gather, self.train_dataset
+        return ObjectiveData(
+            rows, self.eval_dataset, self._used_indices, gather, self.packer, lambda: self.state.global_step
+        )
 
     def _used_indices(self) -> Sequence[int]:
         order = [sample.place for sample in self.train_sampler()]

@@ -30,7 +30,7 @@ from multi_token.settings.serving import EngineSettings
 from multi_token.training.config import TrainConfig, is_on, rows_a_step
 from multi_token.training.distributed import is_sharded
 from multi_token.training.objectives import Objective, TrainingBatch
-from multi_token.training.sampling import CheckedRows
+from multi_token.training.sampling import CheckedRows, Sample
 
 Entry = Mapping[str, float]  # Of the log.
 _FEWEST_STEPS = 25
@@ -130,7 +130,7 @@ class Validator:
 
     @torch.no_grad()
     def gather(
-        self, function: Callable[[TrainingBatch], Sequence[Value]], rows: CheckedRows, indices: Sequence[int]
+        self, function: Callable[[TrainingBatch], Sequence[Value]], rows: CheckedRows, indices: Sequence[int | Sample]
     ) -> list[Value]:
         self._stop_training()
         found: list[Value] = []

@@ -1,19 +1,21 @@
 """The contract that every objective keeps."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Protocol, TypedDict, TypeVar
 
 from pydantic import JsonValue
 from torch import Tensor, nn
 
-from multi_token.data.dataset import Example
+from multi_token.data.dataset import Conversations, Example
 from multi_token.inputs import collation
 from multi_token.inputs.collation import Packer
+from multi_token.inputs.processor import Processor
+from multi_token.modalities.base import Modality
 from multi_token.plugins import Registry
 from multi_token.settings import base
 from multi_token.settings.training import TrainSettings
-from multi_token.training.sampling import CheckedRows, StreamedRows
+from multi_token.training.sampling import CheckedRows, Sample, StreamedRows
 
 Value = TypeVar("Value")
 NEW_PROJECTOR_RATE = 1e-3
@@ -27,7 +29,7 @@ class TrainingBatch(TypedDict):
 
 class Gather(Protocol):
     def __call__(
-        self, function: Callable[[TrainingBatch], Sequence[Value]], rows: CheckedRows, indices: Sequence[int]
+        self, function: Callable[[TrainingBatch], Sequence[Value]], rows: CheckedRows, indices: Sequence[int | Sample]
     ) -> list[Value]:
         """Joins the function's results for batches of these rows. The ranks share the work, with no gradients."""
 
@@ -38,6 +40,8 @@ class ObjectiveData:
     evaluation: CheckedRows | None
     used_indices: Callable[[], Sequence[int]]  # Of the training rows that the run's steps reach.
     gather: Gather
+    packer: Packer
+    step: Callable[[], int]  # How many have been taken.
 
 
 class Objective:
@@ -60,12 +64,23 @@ class Objective:
     scores: ClassVar[Sequence[str]] = ()  # What `measure` gives besides the loss. Greater is better.
     reads_pairs: ClassVar[bool] = False  # Each example then has a `rejected` prompt.
     reads_transcripts: ClassVar[bool] = False  # Each example then has a `transcribed` prompt.
+    runs_lm: ClassVar[bool] = True  # Or else only projectors and encoders learn.
+    takes_steps = True  # Or else `finish` does all the learning.
+    columns: Collection[str] = ()  # Those of the rows that it reads.
 
     def __init__(self, settings: base.Settings) -> None:
         self.settings = settings
 
     def check_run(self, settings: TrainSettings, *, augmented: bool) -> None:
         """Raises MultiTokenError for a run that it cannot serve."""
+
+    def fit_to_rows(self, datasets: Sequence[Conversations], processor: Processor, names: Collection[str]) -> Processor:
+        """May give the modalities that learn, which are `names`, other settings. Called before the rows are checked."""
+        return processor
+
+    def usual_flags(self, learning: Sequence[Modality], given: Collection[str]) -> Mapping[str, object]:
+        """Its defaults for other flags, where these modalities' encoders learn and those flags are `given`."""
+        return {}
 
     def check_row(self, example: Example) -> None:
         """Raises ValueError for a row that it cannot learn from, which then counts as a bad row."""
@@ -86,6 +101,10 @@ class Objective:
     def measure(self, model: nn.Module, batch: TrainingBatch) -> dict[str, Tensor]:
         """What validation reports. Each is a sum, as the loss is."""
         return {"loss": self.loss(model, batch)}
+
+    def finish(self, model: nn.Module, data: ObjectiveData) -> bool:
+        """Called after the last step, with the weights that are kept. Returns whether it has changed them."""
+        return False
 
     def state_dict(self) -> Mapping[str, JsonValue | Tensor]:
         """What a resumed run needs: tensors and plain values. Every save holds it."""

@@ -1,5 +1,7 @@
 """Supervised fine-tuning: cross-entropy on the tokens of the answers."""
 
+from typing import ClassVar
+
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -9,9 +11,12 @@ from multi_token.training.objectives.base import Objective, TrainingBatch, regis
 
 @register_objective("sft")
 class NextToken(Objective):
-    Settings = SftSettings
+    Settings: ClassVar[type[SftSettings]] = SftSettings
     settings: SftSettings
 
     def loss(self, model: nn.Module, batch: TrainingBatch) -> Tensor:
-        logits, smoothing = model(**batch["inputs"]).logits.float(), self.settings.label_smoothing_factor
-        return functional.cross_entropy(logits, batch["labels"], reduction="sum", label_smoothing=smoothing)
+        return self.cross_entropy(model(**batch["inputs"]).logits, batch["labels"])
+
+    def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
+        smoothing = self.settings.label_smoothing_factor
+        return functional.cross_entropy(logits.float(), labels, reduction="sum", label_smoothing=smoothing)
