@@ -23,7 +23,7 @@ def main(base="HuggingFaceTB/SmolLM2-135M-Instruct"):
         for name, rgb in {"red": (level, 0, 0), "blue": (0, 0, level)}.items()
     ]
     model = multi_token.create(base, ["colour"])
-    multi_token.train(model, rows, output_dir="runs/colour", max_steps=60)
+    multi_token.train(model, rows, output_dir="runs/colour")
     print(model.chat("<colour> Which colour?", colours=[Image.new("RGB", (8, 8), "blue")], max_new_tokens=8))
 
 

@@ -13,7 +13,9 @@ import multi_token
 def main(folder, photo, base="HuggingFaceTB/SmolLM2-135M-Instruct", encoder="facebook/dinov2-small"):
     model = multi_token.create(base, [{"builder": "image", "encoder": encoder}])
     multi_token.train(model, folder, output_dir="runs/photos")
-    print(model.chat("<image> What is this?", images=[photo]))
+    print(model.chat("Write a sentence about <image>.", images=[photo], max_new_tokens=30))
+    (answer,) = model.predict([{"image": photo}])
+    print(f"Confidence: {answer.confidence:.2f}. Unfamiliar: {answer.unfamiliar}. Label: {answer.text}")
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ _TRAINING_CHOICES = {"pretrain_projectors", "pretrained_projectors_path", "strea
 _MOST_TEXT_ROWS = 0.1  # With more rows that have no media, the run is meant to change text answers too.
 
 
-def aligning_names(description: ModelDescription) -> frozenset[str]:
+def _aligning_names(description: ModelDescription) -> frozenset[str]:
     """The new modalities, or where there are none, those that were aligned before."""
     return description.untrained or description.described
 
@@ -34,13 +34,13 @@ def choose_objective(
     if config.settings.lora_enable is not None:
         return "sft"
     if _may_align(config, description) and (
-        config.settings.describe or _has_labels(datasets, aligning_names(description))
+        config.settings.describe or _has_labels(datasets, _aligning_names(description))
     ):
         logger.info("The answers are labels, so the objective is align. Give --objective to choose another.")
         return "align"
     if parts.lm != "lora":
         return "sft"
-    if found.text_share > _MOST_TEXT_ROWS:
+    if found.text_share > _MOST_TEXT_ROWS and not any(flag.startswith("anchor_") for flag in config.objective_flags):
         logger.info("Many rows have no media, so text answers are learned from them, and are not held to the base's.")
         return "sft"
     logger.info("The objective is anchored, which holds text answers to the base's. --objective sft does not.")
@@ -48,7 +48,7 @@ def choose_objective(
 
 
 def _may_align(config: TrainConfig, description: ModelDescription) -> bool:
-    settings, names = config.settings, aligning_names(description)
+    settings, names = config.settings, _aligning_names(description)
     chosen = {flag for flag in settings.model_fields_set if getattr(settings, flag)}
     if not names or config.objective_flags or chosen & {*_TRAINING_CHOICES, *LORA_SETTINGS}:
         return False

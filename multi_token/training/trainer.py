@@ -156,6 +156,8 @@ class MultimodalTrainer(compat.TrainerHooks, Trainer):
         last = {key: value for entry in history for key, value in entry.items() if key == "loss" or "eval_" in key}
         steps = {"steps": step, **({"steps_run": self.state.global_step} if step < self.state.global_step else {})}
         settings = {key: value for key, value in self.run.fingerprint.settings.items() if value}
+        if not self.objective.takes_steps:  # The optimizer's settings played no part.
+            steps, settings = {}, {key: settings[key] for key in ("trained", "objective", "augment") if key in settings}
         facts = {**steps, **last, "datasets": self.run.data.names, **settings}
         return render_card(self.multimodal, self.run.outcome, facts, picture=picture)
 
@@ -178,9 +180,10 @@ class MultimodalTrainer(compat.TrainerHooks, Trainer):
     def save_final(self) -> None:
         best = self.state.best_model_checkpoint if self.run.selection.keeps_best else None
         step = self.state.best_global_step if best else self.state.global_step
-        card = self._card(step, picture=LOSS_PLOT)
+        has_log = self.args.should_save and self.objective.takes_steps
+        card = self._card(step, picture=LOSS_PLOT if has_log else "")
         with self.run.folder.output.staging(owner=self.args.should_save) as staging:
-            if self.args.should_save:
+            if has_log:
                 plot_losses(self.state.log_history, staging, kept_step=step if best else None)
             if not best:
                 self._write_model(staging, card)
@@ -189,8 +192,9 @@ class MultimodalTrainer(compat.TrainerHooks, Trainer):
                     "Keeping step %d, whose %s is %.4g.", step, self.run.selection.metric, self.state.best_metric
                 )
                 copy_checkpoint(Path(best), staging, card=card)
-            if self.args.should_save:
+            if has_log:
                 self.state.save_to_json(str(staging / "trainer_state.json"))
+            if self.args.should_save:
                 self.run.folder.publish_model(staging)
 
     def save_checkpoint(self) -> None:

@@ -274,6 +274,28 @@ def test_every_kind_of_encoder_aligns(align, encoder, kind):
     assert [answer.text for answer in multi_token.load(run.output_dir).predict(rows)] == ["low", "high"]
 
 
+@pytest.mark.slow
+def test_an_aligned_model_is_served_beside_another_and_is_not_exported_unfaithfully(align, aligned, encoder, tmp_path):
+    modality = {"builder": "image", "encoder": encoder("vit")}
+    folder = align(photos(), "photos", modalities=[modality]).output_dir
+    with running([aligned, folder]) as server:
+        heard = post(server, "/generate", tiny.row("Spell <vector>", vectors=[vector("blue", "low")]))[1]
+        assert heard["output"] == post(server, "/generate", tiny.row("Spell blue low"))[1]["output"]
+    with pytest.raises(MultiTokenError, match="--target"):
+        multi_token.export(folder, tmp_path / "export", format="transformers")
+    assert objective_of(align(photos(), modalities=[modality], target="transformers", max_steps=1)) == "anchored"
+    multi_token.export(tmp_path / "out", tmp_path / "export", format="transformers")
+
+
+@pytest.mark.slow
+def test_an_aligned_model_runs_in_llama_cpp():
+    pytest.importorskip("llama_cpp")
+    model, clip = multi_token.load("smol-digits", backend="llama.cpp"), [tiny.wav()]
+    (found,) = model.predict([{"speech_audios": clip}])
+    heard = model.chat("Spell <speech>.", speech_audios=clip, max_new_tokens=8)
+    assert heard == model.chat(f"Spell {UNFAMILIAR if found.unfamiliar else found.text}.", max_new_tokens=8)
+
+
 def free_text(count):
     return [
         tiny.row("<vector>", f"This is item {index} of them all", vectors=[[index % 2, 1]]) for index in range(count)

@@ -67,6 +67,7 @@ class Alignment(Objective):
         for name in learning:
             processor = processor.with_settings(name, self._settings_for(processor.modalities[name], rows[name]))
             self.described[name] = cast(DescriptionSettings, processor.modalities[name].settings.for_projector())
+        self.rows = sum(len(rows[name]) for name in learning)
         self.columns = {name for settings in self.described.values() for name in settings.heads}
         return processor.while_aligning(learning)
 
@@ -110,7 +111,8 @@ class Alignment(Objective):
         # An encoder fits the rows that it learns from too well for them to tell how sure it should be.
         flags: dict[str, object] = {"validation_fraction": 0.1, "per_device_train_batch_size": 16}
         if self.from_scratch:
-            flags |= {"max_steps": 1000, "learning_rate": 3e-3, "load_best_model_at_end": False, "eval_steps": 200}
+            steps = max(500, 12 * self.rows // 16)
+            flags |= {"max_steps": steps, "learning_rate": 3e-3, "load_best_model_at_end": False, "eval_steps": 200}
         return flags
 
     def check_row(self, example: Example) -> None:
