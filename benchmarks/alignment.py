@@ -233,11 +233,11 @@ def known_facts(model: multi_token.Model) -> set[str]:
 
 
 def open_speech(data: Path, work: Path, rows: int, **flags: object) -> None:
-    """On so many training rows, and a third as many test rows."""
+    """On so many training rows, and a third as many test rows. A small sample, too, gets only three epochs."""
     training, test = splits(data, "sentences")
     training, test = random.Random(0).sample(training, rows), random.Random(0).sample(test, min(rows // 3, len(test)))
     before, started = known_facts(multi_token.create(LM, [{"builder": "vector", "size": 1}])), time.monotonic()
-    model = train(training, MODALITIES["digits"], work / "sentences", **flags)
+    model = train(training, MODALITIES["digits"], work / "sentences", num_train_epochs=3, **flags)
     seconds, scores = round(time.monotonic() - started), evaluate(work / "sentences", test, tokens=64, no_shuffled=True)
     figures = {"wer": scores["wer"], "text_drift": scores["text_drift"], "seconds": seconds}
     if scores["transcript"]:

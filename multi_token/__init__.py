@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from multi_token.api.serving import serve
     from multi_token.api.training import check_data, train
     from multi_token.checkpoints.hub import zoo
+    from multi_token.cli.spoken_digits import write_spoken_digits
     from multi_token.evaluation.metrics import register_metric
     from multi_token.modalities.base import Modality
     from multi_token.modalities.registry import register_modality
@@ -39,6 +40,7 @@ __all__ = [
     "serve",
     "train",
     "upload",
+    "write_spoken_digits",
     "zoo",
 ]
 _HOMES = {
@@ -51,6 +53,7 @@ _HOMES = {
     "checkpoints.hub": ["zoo"],
     "modalities.base": ["Modality"],
     "modalities.registry": ["register_modality"],
+    "cli.spoken_digits": ["write_spoken_digits"],
     "evaluation.metrics": ["register_metric"],
     "projectors.base": ["Projector", "register_projector"],
     "training.objectives.base": ["Objective", "register_objective"],

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 QUESTION = "What is being said? <speech>"
 _VOICES = ("en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx", "en/en_US/john/medium/en_US-john-medium.onnx")
-_TAKES = {"train": 40, "test": 3}  # For each digit and voice.
+_TAKES = {"train": 20, "test": 3}  # For each digit and voice.
 _RATE = 16_000
 
 
@@ -62,9 +62,16 @@ def _coloured(samples: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return shaped / np.abs(shaped).max()
 
 
-def write_spoken_digits(folder: Path) -> Path:
-    """Fills the folder with audio/, train.jsonl and test.jsonl, unless they are there already."""
-    with claim_folder(folder) as output:
+def write_spoken_digits(folder: str | Path) -> Path:
+    """Synthesises the quickstart's clips, unless they are there already. It needs the `quickstart` extra.
+
+    Args:
+        folder: Gets audio/, train.jsonl and test.jsonl. It is returned.
+
+    Example:
+        multi_token.train(model, multi_token.write_spoken_digits("digits") / "train.jsonl")
+    """
+    with claim_folder(folder := Path(folder)) as output:
         if not (folder / "test.jsonl").is_file():
             output.refuse_foreign(["audio", "train.jsonl"], ours=())
             require_package("piper", needed_for="The quickstart", install="piper-tts")

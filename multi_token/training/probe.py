@@ -44,8 +44,13 @@ def fit_heads(projector: DescriptionProjector, features: Features) -> float:
     """Each head's penalty and temperature are those that suit held-out rows best. Returns the loss on those rows."""
     count, folds, total = len(features.groups) - features.held_out, features.folds(), 0.0
     center, spread = features.summaries[:count].mean(0), _spread(features.summaries[:count])
-    inputs = functional.pad((features.summaries - center) / spread, (0, 1), value=1)
-    for head, layer, targets in zip(projector.settings.heads.values(), projector.heads, features.targets, strict=True):
+    heads = list(zip(projector.settings.heads.values(), projector.heads, features.targets, strict=True))
+    for head, layer, targets in heads:
+        inputs = (features.summaries - center) / spread
+        for other, _, others_targets in heads:
+            if other is not head and isinstance(head, LabelHead) and isinstance(other, LabelHead):
+                inputs = _recombined(inputs, targets, others_targets)
+        inputs = functional.pad(inputs, (0, 1), value=1)
         starts = [inputs.new_zeros(head.size, inputs.shape[1])] * len(folds)
         wanted = torch.cat([targets[held] for _, held in folds])
         best = math.inf, 1.0, 1.0, starts[0]
@@ -64,6 +69,19 @@ def fit_heads(projector: DescriptionProjector, features: Features) -> float:
         layer.load_state_dict({"weight": weight, "bias": weights[:, -1] - weight @ center})
         total += best[0]
     return total
+
+
+def _recombined(inputs: Tensor, labels: Tensor, others: Tensor) -> Tensor:
+    """Moves each item to a random label of another column, where some pairs of the two never occur.
+
+    A head would otherwise learn that those pairs cannot occur. The two columns' effects are taken to add up.
+    """
+    design = torch.cat([labels, others], 1)
+    if (labels.T @ others).all() or torch.linalg.matrix_rank(design) < design.shape[1] - 1:  # Or one decides the other.
+        return inputs
+    effects = (torch.linalg.pinv(design) @ inputs)[labels.shape[1] :]
+    shuffled = others[torch.randperm(len(others), generator=torch.Generator().manual_seed(0))]
+    return inputs + (shuffled - others) @ effects
 
 
 def _spread(summaries: Tensor) -> Tensor:
@@ -100,7 +118,7 @@ def _calibrate(head: Head, outputs: Tensor, targets: Tensor) -> tuple[float, flo
 
 
 def fit_familiarity(projector: DescriptionProjector, features: Features) -> None:
-    """The radius takes in 99% of the held-out items. It is wider where those are few, or are all much alike."""
+    """The radius takes in 98.5% of the held-out items. It is wider where those are few, or are all much alike."""
     settings, count = projector.settings, len(features.groups) - features.held_out
     projector.center.copy_(features.summaries[:count].mean(0))
     projector.spread.copy_(_spread(features.summaries[:count]))
@@ -113,7 +131,7 @@ def fit_familiarity(projector: DescriptionProjector, features: Features) -> None
     distances = torch.cat(
         [torch.cdist(points[held], prototypes(points[fitted])).amin(1) for fitted, held in features.folds()]
     )
-    usual, rare = distances.quantile(distances.new_tensor([0.9, 0.99]))
+    usual, rare = distances.quantile(distances.new_tensor([0.9, 0.985]))
     margin = (rare - usual) * min(1, 50 / len(distances))
     projector.prototypes.copy_(prototypes(points[:count]))
     projector.radius.copy_(max(rare + margin, 0.5 * points.var(0, correction=0).sum().sqrt(), torch.tensor(1e-3)))

@@ -27,6 +27,7 @@ from training_tools import SGD, count_steps, weights
 
 import multi_token
 from multi_token import MultiTokenError
+from multi_token.cli import spoken_digits
 from multi_token.cli.main import main
 from multi_token.inference.frontend import frontend_of
 from multi_token.inference.model_runner import ModelRunner
@@ -72,6 +73,16 @@ def test_the_manuals_code_runs_as_written(tmp_path, monkeypatch, capsys):
     assert names["scores"]["exact_match"] == 1
     assert {"1.0 blue", "red"} <= set(capsys.readouterr().out.splitlines())
     assert multi_token.load("stock").modalities.keys() == {"image"}
+
+
+@pytest.mark.slow
+def test_the_readmes_code_prints_what_the_readme_shows(tmp_path, monkeypatch, capsys):
+    code, shown = re.findall(r"```(?:python|text)\n(.*?)```", (tiny.ROOT / "README.md").read_text(), re.S)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(spoken_digits._TAKES, "train", 5)
+    monkeypatch.setitem(spoken_digits._TAKES, "test", 1)
+    exec(code, {})
+    assert capsys.readouterr().out.endswith(shown)
 
 
 def test_every_public_name_documents_its_arguments_and_has_an_example():
