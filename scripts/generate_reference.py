@@ -1,6 +1,5 @@
 """Writes docs/reference.md and the typed keywords of the public calls, both from the settings and the docstrings."""
 
-import dataclasses
 import inspect
 import subprocess
 import sys
@@ -10,7 +9,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from pydantic.fields import FieldInfo
-from transformers import TrainingArguments
 
 import multi_token
 from multi_token.cli.main import COMMANDS
@@ -24,11 +22,15 @@ from multi_token.settings.serving import ServerSettings
 from multi_token.settings.training import CreateSettings, TrainSettings
 
 ROOT = Path(__file__).parents[1]
-TRAINER_FLAGS = (
-    *("learning_rate", "max_steps", "num_train_epochs", "per_device_train_batch_size", "per_device_eval_batch_size"),
-    *("gradient_accumulation_steps", "warmup_steps", "weight_decay", "lr_scheduler_type", "optim", "seed", "bf16"),
-    *("eval_steps", "save_steps", "logging_steps", "metric_for_best_model", "report_to", "resume_from_checkpoint"),
-)
+TRAINER_FLAGS: dict[str, object] = {  # Those of transformers' that are in common use.
+    **dict.fromkeys(("max_steps", "seed", "gradient_accumulation_steps"), int),
+    **dict.fromkeys(("per_device_train_batch_size", "per_device_eval_batch_size"), int),
+    **dict.fromkeys(("learning_rate", "num_train_epochs", "weight_decay"), float),
+    **dict.fromkeys(("warmup_steps", "eval_steps", "save_steps", "logging_steps"), float),
+    **dict.fromkeys(("lr_scheduler_type", "optim", "metric_for_best_model", "report_to"), str),
+    "bf16": bool,
+    "resume_from_checkpoint": bool | Path,
+}
 # For each TypedDict: those that it extends, its settings, and the names that its call takes by themselves.
 KEYWORDS: dict[str, tuple[list[str], list[type[Settings]], set[str]]] = {
     "SamplingKeywords": ([], [SamplingOptions], set()),
@@ -93,13 +95,12 @@ def keywords() -> str:
         "",
         "Name = str | os.PathLike[str]  # A folder, a hub id or a zoo name.",
     ]
-    trainer_types = {field.name: field.type for field in dataclasses.fields(TrainingArguments)}
     for title, (bases, classes, left_out) in KEYWORDS.items():
         kinds: dict[str, object] = {
             name: field.annotation for group in classes for name, field in group.model_fields.items()
         }
         if TrainSettings in classes:
-            kinds |= {name: trainer_types[name] for name in TRAINER_FLAGS} | {"resume_from_checkpoint": bool | Path}
+            kinds |= TRAINER_FLAGS
         lines.append(f"class {title}({', '.join(bases) or 'TypedDict'}, total=False):")
         lines += [f"    {name}: {type_text(kind, name)}" for name, kind in kinds.items() if name not in left_out]
     command = [sys.executable, "-m", "ruff", "format", "--stdin-filename", str(ROOT / "keywords.py")]

@@ -105,23 +105,23 @@ class TrainKeywords(TypedDict, total=False):
     distill_temperature: float
     dpo_beta: float
     dpo_sft_weight: float
-    learning_rate: float
     max_steps: int
-    num_train_epochs: float
+    seed: int
+    gradient_accumulation_steps: int
     per_device_train_batch_size: int
     per_device_eval_batch_size: int
-    gradient_accumulation_steps: int
-    warmup_steps: float
+    learning_rate: float
+    num_train_epochs: float
     weight_decay: float
-    lr_scheduler_type: object
-    optim: object
-    seed: int
-    bf16: bool
-    eval_steps: float | None
+    warmup_steps: float
+    eval_steps: float
     save_steps: float
     logging_steps: float
-    metric_for_best_model: str | None
-    report_to: None | str | str | Sequence[str]
+    lr_scheduler_type: str
+    optim: str
+    metric_for_best_model: str
+    report_to: str
+    bf16: bool
     resume_from_checkpoint: bool | Name
 
 

@@ -53,7 +53,7 @@ class Engine(ABC):
         self.waiting.append(completion)
         self._wake.set()
 
-    def _start(self, completion: Completion) -> None:
+    def _settle_or_submit(self, completion: Completion) -> None:
         if completion.prompt.settled_answer:
             completion.settle()
         else:
@@ -67,7 +67,7 @@ class Engine(ABC):
             while unsent or running:
                 while unsent and len(running) < at_once:
                     running.append(unsent.popleft())
-                    self._start(running[-1])
+                    self._settle_or_submit(running[-1])
                 self.take_step(running)
                 if errors := [completion.error for completion in running if completion.error]:
                     raise errors[0]
@@ -85,7 +85,7 @@ class Engine(ABC):
         try:
             for completion in completions:
                 completion.outbox = outbox
-                self._start(completion)
+                self._settle_or_submit(completion)
             while unfinished and not abandoned():
                 if outbox.empty() and not self.serving and self.make_progress(completions):
                     continue

@@ -66,10 +66,20 @@ def run(lm, encoder, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_base_an_encoder_and_labelled_media_are_enough(run):
-    model = multi_token.load(run(max_steps=60, learning_rate=5e-3))
+@pytest.mark.parametrize(
+    ("flags", "layout"),
+    [
+        (
+            {"validation_fraction": 0.1, "metric_for_best_model": "exact_match", "early_stopping_patience": 3},
+            ("cls", "description", None),
+        ),
+        ({"objective": "sft", "max_steps": 60, "learning_rate": 5e-3}, ("cls", "expand", 4)),
+    ],
+)
+def test_a_base_an_encoder_and_labelled_media_are_enough(run, flags, layout):
+    model = multi_token.load(run(**flags))
     settings = model.modalities["image"].settings
-    assert (settings.pooling, settings.projector, settings.tokens) == ("cls", "expand", 4)
+    assert (settings.pooling, settings.projector, settings.tokens) == layout
     assert model.processor.questions == {"image": "<image> What is this?"}
     assert [answer.text for answer in model.predict([{"image": tiny.png(name)} for name in ("red", "blue")])] == [
         "red",
@@ -88,8 +98,8 @@ def test_the_builder_follows_from_the_encoder(lm, encoder, kind, builder):
 def test_only_labels_with_no_settings_of_the_users_get_one_vector_an_item(lm, encoder):
     def tokens(rows, **own):
         model = multi_token.create(lm(), [{"builder": "image", "encoder": encoder("clip"), **own}])
-        (report,) = multi_token.check_data(model, rows)
-        multi_token.train(model, rows, max_steps=1)
+        (report,) = multi_token.check_data(model, rows, objective="sft")
+        multi_token.train(model, rows, objective="sft", max_steps=1)
         assert [span["length"] for span in model.prepare(rows[:1])["spans"][0]] == report.previews[0].media_tokens
         assert model.chat("<image>", images=[tiny.png()], max_new_tokens=1) is not None
         return report.previews[0].media_tokens[0]
@@ -108,7 +118,13 @@ def scripted(monkeypatch, scores):
     return steps
 
 
-CHOOSING = {"validation_fraction": 0.2, "metric_for_best_model": "exact_match", "eval_steps": 1, "max_steps": 50}
+CHOOSING = {
+    "validation_fraction": 0.2,
+    "metric_for_best_model": "exact_match",
+    "eval_steps": 1,
+    "max_steps": 50,
+    "objective": "sft",
+}
 
 
 @pytest.mark.slow
