@@ -112,6 +112,11 @@ class Turn(Generic[Part]):
         """What it is compared with in a score."""
         return "\n".join(filter(None, [self.text, *(call.as_text() for call in self.tool_calls)]))
 
+    @property
+    def is_in_capitals(self) -> bool:
+        """A few capitals, as in "OK" or "B", say nothing about how the rows are written."""
+        return self.text.isupper() and len(self.text.split()) >= 4
+
     def with_parts(self, parts: Iterable[str | Other]) -> "Turn[Other]":
         return replace(cast(Turn[Other], self), parts=list(parts))
 

@@ -272,6 +272,10 @@ class Processor:
             if item["modality"] in recognised and (features := item["features"]) is not None:
                 items[index] = {**item, "recognition": self.recognisers[item["modality"]].recognise(features)}
         items = self._with_lengths(items, store)
+        capitals = ("upper", "answer") if turns[-1].is_learned and turns[-1].is_in_capitals else ("upper",)
+        for index, item in enumerate(items):
+            if getattr(self.modalities[item["modality"]].settings, "transcript_case", None) in capitals:
+                items[index] = {**item, "note": str(item["note"]).upper()}
         return with_items(turns, (LaidOut(item, _layout(self.modalities[item["modality"]], item)) for item in items))
 
     def _with_lengths(self, items: list[Media], store: FeatureStore | None) -> list[Media]:

@@ -21,12 +21,14 @@ from multi_token.settings.text import decode_text
 
 _MOST_CHANNELS = 4096
 _SLICE = 1 << 22
+_MOST_MIXING, _MOST_CHANGE = 0.2, 0.35  # In deviations of a channel.
 _STRIDE = 4  # Steps for each row of features.
 
 
 class SignalSettings(ModalitySettings):
     channels: int | None = Field(None, ge=1, le=_MOST_CHANNELS)  # Training takes it from the data if it is not given.
     width: int = Field(64, ge=2, le=4096)
+    perturb: bool = False  # While the encoder learns, its input's channels are mixed, scaled and shifted at random.
 
 
 class SignalEncoder(nn.Module):
@@ -43,9 +45,13 @@ class SignalEncoder(nn.Module):
             ]
         )
 
-    def forward(self, signal: Tensor) -> Tensor:
+    def forward(self, signal: Tensor, *, perturb: bool = False) -> Tensor:
         """(time, channels) in, (time / 4, width) out."""
         rows = ((signal - self.mean) / self.deviation).to(self.first.weight.dtype)
+        if perturb:  # As when another person wears another sensor, at another angle.
+            noise = (2 * torch.rand(rows.shape[1] + 2, rows.shape[1]) - 1).to(rows)
+            mixing = _MOST_MIXING * min(1, 6 / rows.shape[1]) ** 0.5 * noise[2:]
+            rows = (rows + rows @ mixing) * (1 + _MOST_CHANGE * noise[0]) + _MOST_CHANGE * noise[1]
         rows = functional.gelu(self.first(rows.T).T)  # With no norm here, since a signal's level is information.
         for convolution in self.rest:
             rows = convolution(rows.T).T
@@ -110,7 +116,8 @@ class Signal(Modality[np.ndarray]):
         return pooled_count(-(-len(item) // _STRIDE), self.settings)
 
     def encode(self, items: list[np.ndarray]) -> list[Tensor]:
-        return [self._pool(self.encoder(torch.from_numpy(item).to(self.device))) for item in items]
+        perturb = self.settings.perturb and self.encoder.training and torch.is_grad_enabled()
+        return [self._pool(self.encoder(torch.from_numpy(item).to(self.device), perturb=perturb)) for item in items]
 
     def _features(self) -> int:
         return self.settings.width * (2 if self.settings.pooling in ("mean", "adaptive") else 1)

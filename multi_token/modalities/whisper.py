@@ -32,6 +32,8 @@ _FRAMES_A_BATCH = 12_000
 class WhisperSettings(ModalitySettings):
     window: Literal["clip", "full"] = "clip"  # Near the clip's own length, or padded to 30 s as Whisper was trained.
     transcript: bool = False  # Put Whisper's own transcript, as text, after the acoustic tokens.
+    # "upper" writes it in capitals. "answer" does so only in a training row whose answer is in capitals.
+    transcript_case: Literal["own", "upper", "answer"] = "own"
     language: str | None = None  # Of the transcript. Default: detected for each clip.
     frame_multiple: int = Field(1, ge=1, le=1500)  # Frames past a clip's end are kept, up to a multiple of this.
     mel_floor: float | None = Field(None, ge=1e-10)  # The least power in the spectrogram. Whisper's is 1e-10.
@@ -62,7 +64,7 @@ class Whisper(EncoderModality[np.ndarray]):
             self.transcriber = Transcriber(str(settings.encoder), settings.revision, self.recogniser)
             self.encoder = self.recogniser.get_encoder()
         else:
-            self.refuse_settings("it applies only with transcript: true", language=None)
+            self.refuse_settings("it applies only with transcript: true", language=None, transcript_case="own")
             self.encoder = self.load_encoder(AutoModel, "encoder")
         self.try_twice(lambda: self.encode([np.zeros(1, np.float32)]))
 

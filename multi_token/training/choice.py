@@ -16,6 +16,7 @@ from multi_token.training.trainable import LORA_SETTINGS, TrainableParts
 
 logger = logging.getLogger(__name__)
 _TRAINING_CHOICES = {"pretrain_projectors", "pretrained_projectors_path", "streaming", "target", "model_cls"}
+_MOSTLY = 0.8
 _MOST_TEXT_ROWS = 0.1  # With more rows that have no media, the run is meant to change text answers too.
 
 
@@ -82,5 +83,7 @@ def with_transcripts(
             logger.info(
                 "The answers are free text, so %s gets its transcript. `transcript: false` turns it off.", spec.name
             )
-            processor = processor.with_settings(spec.name, {"transcript": True})
+            # A small model copies a transcript well, but garbles it when it must also rewrite it in capitals.
+            case = "upper" if found.capitals_share > _MOSTLY else "answer" if found.capitals_share else "own"
+            processor = processor.with_settings(spec.name, {"transcript": True, "transcript_case": case})
     return processor

@@ -64,6 +64,7 @@ class Survey:
     reasons: bool  # Some answers start with reasoning.
     free_text: frozenset[str]  # Modalities whose rows have many different answers, or long ones.
     text_share: float  # Of the rows, those with no media.
+    capitals_share: float  # Of the rows with media, those whose answer is in capitals.
 
     @property
     def fewest_steps(self) -> int:
@@ -81,13 +82,14 @@ def survey(datasets: Sequence[Conversations]) -> Survey:
     questions: defaultdict[str, Counter[str]] = defaultdict(Counter)
     answers: defaultdict[str, Counter[str]] = defaultdict(Counter)
     all_answers: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    reasons, has_media = False, []
+    reasons, has_media, capitals = False, [], 0
     for data in datasets:
         for turns in _conversations(data):
             reasons |= any(turn.reasoning or END_THINK in turn.text for turn in turns if turn.is_learned)
             names = [item.modality for item in items_of(turns)]
             rows.update(set(names))
             has_media.append(bool(names))
+            capitals += bool(names) and turns[-1].is_in_capitals
             for name in set(names):
                 all_answers[name][turns[-1].answer] += 1
             if len(names) == 1 and [turn.role for turn in turns] == ["user", "assistant"] and items_of(turns[:1]):
@@ -103,7 +105,8 @@ def survey(datasets: Sequence[Conversations]) -> Survey:
     commonest = {name: counts.most_common(1)[0] for name, counts in questions.items()}
     usual = {name: text for name, (text, count) in commonest.items() if 2 * count > rows[name]}
     free_text = frozenset(name for name, counts in all_answers.items() if _is_free_text(counts))
-    return Survey(frozenset(labelled), usual, reasons, free_text, has_media.count(False) / max(1, len(has_media)))
+    shares = has_media.count(False) / max(1, len(has_media)), capitals / max(1, sum(has_media))
+    return Survey(frozenset(labelled), usual, reasons, free_text, *shares)
 
 
 def _is_free_text(answers: Counter[str]) -> bool:

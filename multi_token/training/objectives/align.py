@@ -17,6 +17,7 @@ from multi_token.inputs.processor import Processor, encode_media
 from multi_token.inputs.prompt import Media
 from multi_token.modalities.base import Modality
 from multi_token.modalities.image import Picture
+from multi_token.modalities.signal import Signal
 from multi_token.model import MultimodalLM
 from multi_token.projectors.description import DescriptionProjector, DescriptionSettings
 from multi_token.settings.base import Settings
@@ -92,6 +93,8 @@ class Alignment(Objective):
             "tokens": tokens,
             "factor": 1,
         }
+        if isinstance(modality, Signal) and "perturb" not in settings.model_fields_set:
+            changes["perturb"] = True  # The heads are fitted to unchanged items, so a label may still depend on levels.
         if settings.projector == "description" or not modality.is_built_in() or settings.pooling in ("mean", "cls"):
             return changes
         if modality.media_type in ("image", "audio", "signal"):
