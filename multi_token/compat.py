@@ -75,6 +75,10 @@ def replace_child(module: nn.Module, name: str, child: nn.Module) -> None:
     module._modules[name] = child
 
 
+def has_pre_hook(module: nn.Module, hook: object) -> bool:
+    return hook in module._forward_pre_hooks.values()
+
+
 def times_changed(tensor: Tensor) -> int:
     """How often the tensor has been changed in place, as far as autograd has seen."""
     return 0 if tensor.is_inference() else tensor._version

@@ -1,6 +1,5 @@
 """The wrapper around a stock language model, and the splice."""
 
-import inspect
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import cast
@@ -16,16 +15,18 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
+from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.utils import ModelOutput
 
 from multi_token import compat
+from multi_token.backbone import Backbone, Placement, Spans, placements, with_axes
 from multi_token.errors import MultiTokenError
 from multi_token.inputs.processor import Processor, encode_media, features_by_key
 from multi_token.inputs.prompt import IGNORE, Span, settled_answer
+from multi_token.modalities.native import Native
 from multi_token.projectors import Projector
 from multi_token.projectors.description import DescriptionProjector
-
-Spans = Sequence[Sequence[Span]]  # For each row of a batch.
+from multi_token.projectors.native import NativeInputs
 
 
 class _Settled(LogitsProcessor):
@@ -42,8 +43,16 @@ class _Settled(LogitsProcessor):
         return scores
 
 
+def _add_native_inputs(span: Span, inputs: NativeInputs, modality: Native) -> None:
+    span["token_type"], span["two_way"] = modality.token_type, modality.two_way
+    if inputs.deep_stack is not None:
+        span["deep_stack"] = inputs.deep_stack
+    if inputs.positions is not None:
+        span["positions"], span["shift"] = inputs.positions, int(inputs.positions.max()) + 1 - span["length"]
+
+
 class MultimodalLM(compat.WrapsStockModel, PreTrainedModel, GenerationMixin):
-    """Uses only the LM's embedding table and its `forward(inputs_embeds=...)`, so any causal LM will do."""
+    """Uses only the stock model's embedding table and its `forward`, so any causal LM or native model will do."""
 
     # Enabling it sets a flag on every layer inside that has one, and those are the LM's.
     supports_gradient_checkpointing = True
@@ -58,7 +67,7 @@ class MultimodalLM(compat.WrapsStockModel, PreTrainedModel, GenerationMixin):
         processor.use_projectors(projectors)
         stop_ids = sorted(processor.prompt_builder.stop_ids)
         self.generation_config = GenerationConfig(eos_token_id=stop_ids, pad_token_id=stop_ids[0])
-        self._selects_logits = "logits_to_keep" in inspect.signature(self.stock_lm.forward).parameters
+        self.backbone = Backbone(self.stock_lm)
         self.shard_like(self.stock_lm)
         self.training = False
 
@@ -105,13 +114,15 @@ class MultimodalLM(compat.WrapsStockModel, PreTrainedModel, GenerationMixin):
             inputs = [features[span["media"]["key"]][span["first_row"] : span["last_row"]] for span in modality_spans]
             weight = next(itertools.chain(projector.parameters(), projector.buffers(), self.parameters()))
             outputs = projector([item.to(weight.device, weight.dtype) for item in inputs or [projector.blank_item()]])
-            for span, embeddings in zip(modality_spans, outputs[: len(inputs)], strict=True):
+            for span, item, embeddings in zip(modality_spans, inputs, outputs[: len(inputs)], strict=True):
                 if embeddings.shape != (expected := (span["length"], projector.hidden_size)):
                     raise MultiTokenError(
                         f"The projector of {name} gave tokens of shape {tuple(embeddings.shape)}, "
                         f"but its count_tokens and hidden_size promise {expected}."
                     )
                 span["embeddings"] = embeddings
+                if isinstance(modality := self.processor.modalities[name], Native):
+                    _add_native_inputs(span, NativeInputs.unpacked(item, projector.hidden_size), modality)
             zeros.append(outputs[0].sum() * 0)
         if self.training:
             zeros += [weight.sum().to(zeros[0]) * 0 for weight in self.encoders.parameters() if weight.requires_grad]
@@ -124,25 +135,27 @@ class MultimodalLM(compat.WrapsStockModel, PreTrainedModel, GenerationMixin):
 
         So a media position is spliced on the first pass that feeds it, and never again.
         """
+        return self._splice(input_ids, spans, past_length, labels)[:2]
+
+    def _splice(
+        self, input_ids: Tensor, spans: Spans, past_length: int, labels: Tensor | None
+    ) -> tuple[Tensor, Tensor | None, Spans]:
+        """Also gives the spans that this pass depends on, projected."""
         embeddings = self.get_input_embeddings()(input_ids)  # (rows, T, width)
+        first = 0 if self.backbone.has_axes else past_length  # There an earlier span moves the later positions.
         end = past_length + input_ids.shape[1]
-        due = [[span for span in row if past_length - span["length"] < span["start"] < end] for row in spans]
+        due = [[span for span in row if first - span["length"] < span["start"] < end] for row in spans]
         if not any(due) and not self.training:
-            return embeddings, labels
+            return embeddings, labels, ()
+
         projected, zero = self._project(due)
         embeddings = embeddings.clone() if zero is None else embeddings + zero.to(embeddings)
         labels = None if labels is None else labels.clone()
-        for index, row in enumerate(projected):
-            copies = len(input_ids) // len(projected)  # Beams and returned sequences repeat each row.
-            for span in row:
-                start = span["start"]
-                first = max(start, past_length)
-                last = min(start + span["length"], end)
-                place = slice(index * copies, (index + 1) * copies), slice(first - past_length, last - past_length)
-                embeddings[place] = span["embeddings"][first - start : last - start].to(embeddings)
-                if labels is not None:
-                    labels[place] = IGNORE
-        return embeddings, labels
+        for rows, columns, span, part in placements(projected, input_ids.shape, past_length):
+            embeddings[rows, columns] = span["embeddings"][part].to(embeddings)
+            if labels is not None:
+                labels[rows, columns] = IGNORE
+        return embeddings, labels, projected
 
     def forward(
         self,
@@ -161,31 +174,48 @@ class MultimodalLM(compat.WrapsStockModel, PreTrainedModel, GenerationMixin):
         With `logits_at`, indices into the flattened batch, the logits are (len(logits_at), vocabulary).
         """
         # An empty cache is truthy and not None: only its length tells where this pass starts.
-        past_length = 0 if cache is None or not any(spans) else int(cache.get_seq_length())
-        embeddings, labels = self.prepare_inputs_labels_for_multimodal(input_ids, spans, past_length, labels)
+        needs_start = cache is not None and (any(spans) or self.backbone.has_axes)
+        past_length = int(cast(Cache, cache).get_seq_length()) if needs_start else 0
+        embeddings, labels, spans = self._splice(input_ids, spans, past_length, labels)
+        placed = placements(spans, input_ids.shape, past_length)
+        if self.backbone.has_axes:  # Left to itself, the stock model would go by the last prompt that it saw.
+            if position_ids is None:
+                position_ids = past_length + torch.arange(input_ids.shape[1], device=input_ids.device)
+            position_ids = with_axes(position_ids.expand_as(input_ids), spans, past_length, attention_mask)
+        kwargs |= self.backbone.token_types(input_ids, placed, past_length)
         if cache is not None:
             kwargs["cache"] = cache
         if logits_at is not None:
             kwargs["use_cache"] = False
             logits_to_keep, logits_at = self._select_logits(input_ids, logits_at)
-        output = self.run_lm(
-            embeddings, position_ids, logits_to_keep, attention_mask=attention_mask, labels=labels, **kwargs
-        )
+        # Some native models' own loss takes no notice of the count that a trainer gives.
+        scored_here = labels is not None and self.backbone.takes_ids
+        count = kwargs.pop("num_items_in_batch", None) if scored_here else None
+        kwargs |= {"attention_mask": attention_mask, "labels": None if scored_here else labels}
+        output = self.run_lm(input_ids, embeddings, placed, position_ids, logits_to_keep, **kwargs)
+        if scored_here:
+            output = type(output)(**output, loss=ForCausalLMLoss(output.logits, labels, output.logits.shape[-1], count))
         if logits_at is not None:
             output.logits = output.logits.flatten(0, -2)[logits_at]
         return output
 
     def run_lm(
-        self, embeddings: Tensor, position_ids: Tensor | None, logits_to_keep: int | Tensor, **kwargs: object
+        self,
+        ids: Tensor,
+        embeddings: Tensor,
+        placed: Sequence[Placement],
+        position_ids: Tensor | None,
+        logits_to_keep: int | Tensor,
+        **kwargs: object,
     ) -> ModelOutput:
         """The one call of the language model, for training, `generate` and the engine."""
-        if self._selects_logits:
+        if self.backbone.selects_logits:
             kwargs["logits_to_keep"] = logits_to_keep
-        return self.lm(inputs_embeds=embeddings, position_ids=position_ids, **kwargs)
+        return self.backbone.run(self.lm, ids, embeddings, placed, position_ids=position_ids, **kwargs)
 
     def _select_logits(self, input_ids: Tensor, places: Tensor) -> tuple[int | Tensor, Tensor]:
         """The least that the LM can be asked for, and where `places` lie in what it returns."""
-        if not self._selects_logits:
+        if not self.backbone.selects_logits:
             return 0, places
         if len(input_ids) > 1:
             wanted, order = places.unique(return_inverse=True)

@@ -13,9 +13,9 @@ if [ "$(cat "$venv/.installed" 2>/dev/null)" != "$wanted" ]; then
   fi
   echo "Installing into $venv. This is done once." >&2
   [ -e "$bin/activate" ] || "$python" -m venv "$venv"
-  # torch goes first and alone, so that no other package's open range picks a different build.
-  torch="$(grep '^torch==' "$root/constraints.txt")"
-  if ! "$bin/python" -m pip install --quiet "$torch"; then
+  # torch and torchvision go first, so that no other package's open range picks a different build.
+  torch="$(grep -E '^torch(vision)?==' "$root/constraints.txt" | xargs)"
+  if ! "$bin/python" -m pip install --quiet $torch; then
     echo "error: $torch could not be installed. It has no build for Intel Macs or for macOS 13 and older." >&2
     exit 1
   fi

@@ -10,7 +10,7 @@ from multi_token.checkpoints import original
 from multi_token.checkpoints.read import is_checkpoint, read_checkpoint
 from multi_token.errors import InputError, MultiTokenError
 from multi_token.loading import native
-from multi_token.loading.description import Base, ModelDescription
+from multi_token.loading.description import NATIVE_OPTIONS, Base, ModelDescription
 from multi_token.loading.native import is_causal, is_native_model
 from multi_token.modalities import pretrained
 from multi_token.modalities.registry import builder_for
@@ -36,7 +36,7 @@ def describe_checkpoint(settings: CheckpointSettings) -> ModelDescription:
 def describe_new_model(settings: ModelSettings) -> ModelDescription:
     """A base or a checkpoint, with the modalities that it does not have yet."""
     specs = _requested_modalities(settings)
-    description = _starting_point(settings, specs)
+    description = _without_replaced(_starting_point(settings, specs), specs, named=bool(settings.encoder_name_or_path))
     if settings.encoder_name_or_path and not specs and not description.modalities:
         builders = [builder_for(encoder.strip()) for encoder in settings.encoder_name_or_path.split(",")]
         specs = [ModalitySpec(builder=builder, name=builder) for builder in builders]
@@ -75,7 +75,13 @@ def _check_unchanged(trained: ModalitySpec, asked: ModalitySpec) -> None:
         return
     known = trained.given()
     for setting, value in asked.given().items():
-        if setting not in ("encoder", "max_tiles") and known.get(setting, value) != value:
+        if trained.builder.startswith("native:"):
+            if setting not in ("builder", "name", "encoder", "max_tiles", *NATIVE_OPTIONS):
+                raise MultiTokenError(
+                    f"{asked.name} is the model's own, and has no setting {setting}. "
+                    "Remove that setting, or give the modality another name to add it."
+                )
+        elif setting not in ("encoder", "max_tiles") and known.get(setting, value) != value:
             raise MultiTokenError(
                 f"The checkpoint's {asked.name} has {setting} {known[setting]}, not {value}. "
                 "Remove that setting, or give the modality another name to add it."
@@ -97,22 +103,27 @@ def _starting_point(settings: ModelSettings, specs: list[ModalitySpec]) -> Model
 
 
 def _base_alone(given: str, specs: list[ModalitySpec]) -> ModelDescription:
-    """A native model keeps its own sense, unless that cannot be imported or a new one takes its name."""
     name, revision = pretrained.locate(given, None, role="base model")
     config = pretrained.load_part(AutoConfig, name, revision, what="a model configuration")
     plain = ModelDescription(Base(name=name, revision=revision))
-    if not is_native_model(config) or is_causal(config):
+    if not is_native_model(config):
         return plain
     try:
-        imported = native.import_native_model(name, revision, config)
+        return native.import_native_model(name, revision, config)
     except MultiTokenError as error:
-        if not specs or not is_causal(config.get_text_config()):
+        if not specs or not (is_causal(config) or is_causal(config.get_text_config())):
             raise
         logger.warning("Only the language model of %s is used. %s", given, error)
         return plain
-    (own_modality,) = imported.modalities
-    is_replaced = own_modality.builder.startswith("spliced:") and any(spec.name == own_modality.name for spec in specs)
-    return plain if is_replaced else imported
+
+
+def _without_replaced(description: ModelDescription, specs: list[ModalitySpec], *, named: bool) -> ModelDescription:
+    """A modality with an encoder of its own takes the place of a native one of its name. Any other means that one."""
+    replaced = {spec.name for spec in specs if named or spec.encoder not in (None, description.base.name)}
+    gone = replaced & description.native if description.is_import else set()
+    for name in sorted(gone):
+        logger.warning("The new %s takes the place of the model's own. Give it another name to keep both.", name)
+    return replace(description, modalities=tuple(spec for spec in description.modalities if spec.name not in gone))
 
 
 def _projectors_of(given: str, specs: list[ModalitySpec]) -> ModelDescription:

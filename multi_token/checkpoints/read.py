@@ -103,13 +103,14 @@ def _read_ours(folder: Path, projectors_only: bool) -> ModelDescription:
         raise MultiTokenError(f"{folder / MANIFEST} does not list {PROJECTORS}.")
     has_adapter = ADAPTER_CONFIG in manifest.files and not projectors_only
     has_weights = any(name.startswith(f"{WEIGHTS_FOLDER}/") for name in manifest.files) and not projectors_only
+    is_older_template = manifest.format_version < 3 and manifest.prompt_style == "template"
     questions = read_json_object(folder / QUESTIONS) if QUESTIONS in manifest.files else {}
     return ModelDescription(
         manifest.base.model_copy(update={"name": str(folder)}) if manifest.base.name == "." else manifest.base,
         tuple(manifest.modalities),
         load_file(folder / PROJECTORS),
         base_projectors=frozenset(manifest.base_projectors),
-        prompt_style=manifest.prompt_style,
+        prompt_style="unclosed" if is_older_template else manifest.prompt_style,
         tokenizer_folder=folder,
         tuned_encoders=read_tuned_encoders(folder, manifest),
         encoder_checksums=read_json_object(folder / ENCODERS) if ENCODERS in manifest.files else {},

@@ -18,6 +18,7 @@ from multi_token.exporting.trials import Export, Gap
 from multi_token.loading import hardware
 from multi_token.loading.builder import DescribedModel, ResolvedModel, resolve
 from multi_token.loading.description import Base
+from multi_token.loading.native import as_plain_lm, needs_more_than_embeddings
 from multi_token.modalities import pretrained
 from multi_token.outputs import claim_folder, refuse_inputs
 from multi_token.settings.loading import ExportSettings
@@ -32,12 +33,15 @@ _USAGE = (
 @torch.no_grad()
 def _write_lm(resolved: ResolvedModel, settings: ExportSettings, folder: Path) -> Export:
     description = resolved.description
+    if description.base.native and (reason := needs_more_than_embeddings(resolved.config, resolved.processor)):
+        raise MultiTokenError(f"This model has no language model that runs alone: {reason}. Use --format transformers.")
     numbers = hardware.for_export(settings.load_bits)
     model = DescribedModel.build(resolved, numbers, torch.device("cpu"))
     probe = torch.arange(min(32, model.processor.vocabulary))[None]
     before = model(probe).logits.float()
     if description.adapter:
         model.lm = model.lm.merge_and_unload()
+    model.lm = as_plain_lm(model.lm) if description.base.native else model.lm
     model.lm.generation_config = model.generation_config
     model.lm.save_pretrained(folder)
     _index_weights(folder)

@@ -8,9 +8,10 @@ from multi_token.errors import MultiTokenError
 from multi_token.llama_cpp import conversion, tokenizer
 from multi_token.loading.builder import ResolvedModel
 from multi_token.loading.description import ModelDescription
-from multi_token.loading.native import PROJECTOR_LAYERS
+from multi_token.loading.native import PROJECTOR_LAYERS, needs_more_than_embeddings
 from multi_token.modalities.base import Modality
 from multi_token.modalities.image import Picture
+from multi_token.modalities.native import NativeImage
 from multi_token.modalities.registry import modality_class
 from multi_token.modalities.whisper import Whisper
 from multi_token.settings.loading import Target
@@ -91,20 +92,25 @@ def check_export(resolved: ResolvedModel, target: Target) -> None:
         return
     command = _training_command(resolved, target)
     retrain = f" This trains one that it can run: {command}." if command else ""
-    raise MultiTokenError(
-        f"{target} cannot run this model as it was trained: {'; '.join(faults)}.{retrain} "
-        "As it is, --format lm exports it, and `serve --backend llama.cpp` may run it."
-    )
+    instead = "As it is, --format lm exports it, and `serve --backend llama.cpp` may run it."
+    if resolved.description.base.native and needs_more_than_embeddings(resolved.config, resolved.processor):
+        retrain, instead = "", "`multi-token serve` runs it, and --format transformers takes it with no added sense."
+    raise MultiTokenError(f"{target} cannot run this model as it was trained: {'; '.join(faults)}.{retrain} {instead}")
 
 
 def is_native_modality(modality: Modality) -> bool:
-    """Whether it is the sense that a SmolVLM or a LLaVA came with."""
-    return isinstance(modality, Picture) and bool(modality.settings.template_part)
+    """Whether the base came with it."""
+    return bool(modality.settings.template_part)
 
 
 def obstacles(resolved: ResolvedModel, target: Target) -> list[str]:
     modalities = list(resolved.processor.modalities.values())
-    faults = []
+    faults, native = [], resolved.description.native
+    if resolved.description.base.native and target == "transformers":
+        added = [modality.settings.name for modality in modalities if modality.settings.name not in native]
+        return [f"{name} was added to it, and its class has no place for that" for name in added]
+    if native and (reason := needs_more_than_embeddings(resolved.config, resolved.processor)):
+        return [reason]
     kinds = [modality.media_type for modality in modalities]
     if target == "transformers" and len(modalities) > 1:
         faults.append(f"it has {len(modalities)} modalities, and each class there has one")
@@ -123,7 +129,14 @@ def obstacles(resolved: ResolvedModel, target: Target) -> list[str]:
 def _modality_obstacles(resolved: ResolvedModel, modality: Modality, target: Target) -> Iterator[str]:
     settings = modality.settings
     width = resolved.config.get_text_config().hidden_size
-    if isinstance(modality, Picture) and is_native_modality(modality):
+    if settings.projector == "native":
+        if not isinstance(modality, NativeImage) or modality.config.model_type not in ("idefics3", "smolvlm"):
+            yield f"{settings.name} is the model's own, and of those only SmolVLM's can be written"
+        elif (modality.settings.max_tiles or 4) < 4:
+            yield f"{settings.name} has too few tiles, and llama.cpp always cuts tiles (--max_tiles 4 or 16 does)"
+        elif target == "transformers":
+            yield f"{settings.name} has been split from its model"
+    elif isinstance(modality, Picture) and is_native_modality(modality):
         tiles = modality.settings.max_tiles
         if target == "llama.cpp" and not modality.tiles_itself:
             yield f"{settings.name} is LLaVA's CLIP, whose class token llama.cpp misplaces"
@@ -172,7 +185,7 @@ def _training_command(resolved: ResolvedModel, target: Target) -> str | None:
         return None
     words = ["multi-token", "train", "--target", target, "--model_name_or_path", base]
     if new := [modality for modality in kept if not is_native_modality(modality)]:
-        if target == "transformers" and resolved.config.model_type in PROJECTOR_LAYERS:
+        if target == "transformers" and (resolved.description.native or resolved.config.model_type in PROJECTOR_LAYERS):
             return None
         words += ["--modality_builder", ",".join(_BUILDERS[modality.media_type] for modality in new)]
     if staying := [modality for modality in new if not _encoder_obstacle(modality, target)]:

@@ -19,7 +19,9 @@ from multi_token.llama_cpp.mmproj import write_mmproj
 from multi_token.llama_cpp.tokenizer import add_tokenizer
 from multi_token.loading import hardware
 from multi_token.loading.builder import DescribedModel, ResolvedModel
+from multi_token.loading.native import as_plain_lm
 from multi_token.modalities.image import Picture
+from multi_token.modalities.native import NativeImage
 from multi_token.settings.loading import ExportSettings
 
 _TOLERANCES = {32: 0.03, 16: 0.03, 8: 0.2}
@@ -84,7 +86,7 @@ def _write_files(resolved: ResolvedModel, files: list[Path], bits: int, *, with_
     vocabulary = functools.partial(
         add_tokenizer, prompt_builder=prompt_builder, rows=model.processor.vocabulary, chat_template=template
     )
-    conversion.write_lm(conversion.without_wrapper(model.lm), files[0], bits, vocabulary)
+    conversion.write_lm(conversion.without_wrapper(as_plain_lm(model.lm)), files[0], bits, vocabulary)
     write_mmproj(model, files[1], bits)
     return cases
 
@@ -92,7 +94,7 @@ def _write_files(resolved: ResolvedModel, files: list[Path], bits: int, *, with_
 def _cases(model: DescribedModel) -> list[_Case]:
     cases = [_Case(text := trials.text_trial(), trials.our_answer(model, text))]
     for modality in model.processor.modalities.values():
-        if isinstance(modality, Picture):
+        if isinstance(modality, Picture | NativeImage):
             trial = Trial("a picture", trials.grainy_picture())
             size = (modality.tiled_edge, modality.tile_size[1]) if modality.tiles_itself else modality.tile_size
             fitting = Trial("a picture that needs no resizing", trials.picture(size))

@@ -13,13 +13,14 @@ from transformers import AutoModelForMultimodalLM, AutoProcessor
 
 from multi_token.errors import MultiTokenError
 from multi_token.exporting import chat_templates, trials
+from multi_token.exporting.native import write_adapter, write_native_model
 from multi_token.exporting.trials import Answer, Export, Gap, Trial
 from multi_token.loading import hardware
 from multi_token.loading.builder import DescribedModel, ResolvedModel
 from multi_token.loading.native import PROJECTOR_LAYERS
 from multi_token.modalities import pretrained
 from multi_token.modalities.image import Picture
-from multi_token.modalities.spliced import language_model_path
+from multi_token.modalities.native import answering_part, language_model_path
 from multi_token.modalities.whisper import Whisper
 from multi_token.model import MultimodalLM
 from multi_token.projectors import Projector
@@ -34,43 +35,51 @@ Stock = tuple[tf.PreTrainedModel, tf.ProcessorMixin]  # The model is still on th
 def write(resolved: ResolvedModel, settings: ExportSettings, folder: Path) -> Export:
     numbers = hardware.for_export(settings.load_bits)
     model = DescribedModel.build(resolved, numbers, torch.device("cpu"))
-    (modality,) = model.processor.modalities.values()
-    media = trials.picture((701, 433)) if modality.media_type == "image" else trials.clip()
-    given = [
-        trials.text_trial(),
-        Trial(modality.media_type, media),
-        Trial(f"text, then {modality.media_type}", media, "Look: "),
-    ]
+    given = [trials.text_trial()]
+    # Voxtral's processor takes sound only through a library of its own.
+    kinds = {
+        modality.media_type for modality in model.processor.modalities.values() if model.config.model_type != "voxtral"
+    }
+    for kind in sorted(kinds - {"video"}):
+        media = trials.picture((701, 433)) if kind == "image" else trials.clip()
+        given += [Trial(kind, media), Trial(f"text, then {kind}", media, "Look: ")]
     expected = [trials.our_answer(model, trial) for trial in given]
+    is_native, usage = resolved.description.base.native, _USAGE
+    if is_native and write_adapter(model, folder / "adapter"):
+        usage += " The folder `adapter` holds the same as a peft adapter for the base."
+
     if model.has_adapter:
         model.lm = model.lm.merge_and_unload()
-    model.processor.encoders[modality.settings.name].merge_adapter()
+    for encoder in model.processor.encoders.values():
+        encoder.merge_adapter()
     with pretrained.quiet_library():
-        write_stock_model(model, folder, numbers.dtype)
+        (write_native_model if is_native else write_stock_model)(model, folder, numbers.dtype)
     del model
     gc.collect()
-    gaps = [gap.enforce(_TOLERANCES[numbers.bits], "transformers") for gap in _gaps(folder, given, expected)]
-    return Export(settings.output_dir, gaps, _USAGE)
+    gaps = [gap.enforce(_TOLERANCES[numbers.bits], "transformers") for gap in _gaps(folder, given, expected, is_native)]
+    return Export(settings.output_dir, gaps, usage)
 
 
 @torch.no_grad()
-def _gaps(folder: Path, given: list[Trial], expected: list[Answer]) -> list[Gap]:
+def _gaps(folder: Path, given: list[Trial], expected: list[Answer], is_native: bool) -> list[Gap]:
     name, what, gaps = str(folder), "the export", []
-    stock, report = pretrained.load_part(AutoModelForMultimodalLM, name, None, what=what, output_loading_info=True)
+    config = answering_part(pretrained.load_part(tf.AutoConfig, name, None, what=what))
+    stock, report = pretrained.load_part(
+        AutoModelForMultimodalLM, name, None, what=what, config=config, output_loading_info=True
+    )
     pretrained.refuse_missing(report["missing_keys"], name, what)
-    pillow = {"backend": "pil"} if given[-1].media_type == "image" else {}
+    pillow = {"backend": "pil"} if given[-1].media_type == "image" and not is_native else {}
     processor = pretrained.load_part(AutoProcessor, name, None, what=what, **pillow)
-    item_token = getattr(stock.config, f"{given[-1].media_type}_token_id")
+    item_tokens = {getattr(config, f"{kind}_token_id", None) for kind in ("image", "audio")}
     for trial, ours in zip(given, expected, strict=True):
         part: dict[str, object] = {"type": trial.media_type, trial.media_type: trial.media}
-        inputs = processor.apply_chat_template(
-            trial.messages(None if trial.media is None else part),
-            add_generation_prompt=True,
-            tokenize=True,
-            return_dict=True,
-            return_tensors="pt",
+        messages = trial.messages(None if trial.media is None else part)
+        text = processor.tokenizer.apply_chat_template(
+            messages, chat_template=processor.chat_template, add_generation_prompt=True, tokenize=False
         )
-        ids = [-1 if token == item_token else token for token in inputs["input_ids"][0].tolist()]
+        media = {"images" if trial.media_type == "image" else "audio": [trial.media]} if trial.media is not None else {}
+        inputs = processor(text=[text], **media, add_special_tokens=False, return_tensors="pt")
+        ids = [-1 if token in item_tokens else token for token in inputs["input_ids"][0].tolist()]
         logits = stock(**inputs.to(stock.dtype), use_cache=False).logits[0, -1, : len(ours.logits)].float()
         gaps.append(trials.gap_of(trial, trials.differing(ours.ids, ids), logits - ours.logits, ours))
     return gaps

@@ -1,6 +1,6 @@
 """Attention for many sequences flattened into one row, registered through transformers' own interface."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import cast
 
@@ -13,7 +13,16 @@ from multi_token.inference.block_manager import BLOCK_SIZE
 from multi_token.inference.cache import KVCache
 
 ATTENTION = "multi_token_flat"
-_HARMLESS = {"position_ids", "use_cache", "cache_position", "output_attentions", "output_router_logits", "return_dict"}
+_HARMLESS = {
+    "logits_to_keep",
+    "output_hidden_states",
+    "position_ids",
+    "use_cache",
+    "cache_position",
+    "output_attentions",
+    "output_router_logits",
+    "return_dict",
+}
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,7 @@ class Group:
     positions: Tensor  # (sequences, new tokens)
     length: int  # No sequence is longer.
     sees_all: bool = False  # Every new token stands at the last of those positions.
+    two_way: Sequence[tuple[slice, Collection[str]]] = ()  # New tokens that see one another, and in which layers.
 
 
 class _Reading:
@@ -44,6 +54,11 @@ class _Reading:
         if not group.sees_all or group.length > (window or group.length):
             distance = positions[:, None, :, None] - columns
             hidden = (distance < 0) | (distance >= (window or group.length))
+            for tokens, kinds in group.two_way:
+                if ("sliding_attention" if window else "full_attention") in kinds:
+                    first = group.length - positions.shape[1]
+                    among = ..., tokens, slice(first + tokens.start, first + tokens.stop)
+                    hidden[among] = distance[among] >= (window or group.length)
             self.mask = torch.zeros_like(hidden, dtype=like.dtype).masked_fill_(hidden, -torch.inf)
 
 

@@ -1,72 +1,18 @@
 """One answer in the making: its tokens, and its text as far as no later token can change it."""
 
 import math
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator
 from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Literal
 
-from tokenizers.decoders import DecodeStream
-
 from multi_token.errors import InputError
+from multi_token.inference.answer_text import TextStream
 from multi_token.inference.sampler import Sampler
 from multi_token.inputs.prompt import Prompt
 from multi_token.inputs.template import PromptBuilder
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
-
-
-class TextStream:
-    """Holds back half a character, the start of a stop string, and white space that may prove to be trailing."""
-
-    def __init__(
-        self, prompt_builder: PromptBuilder, stops: Sequence[str] = (), kept_tokens: Collection[int] = ()
-    ) -> None:
-        """Control tokens are left out, but for those `kept_tokens`."""
-        self.kept_tokens = kept_tokens
-        self.prompt_builder = prompt_builder
-        self.stops = [stop for stop in stops if stop]
-        self.text = ""  # All that has been released.
-        self.stopped = False
-        self._stream = DecodeStream(skip_special_tokens=False)
-        self._undecoded: list[int] = []
-        self._held = ""
-
-    def add(self, token: int) -> str:
-        if token in self.prompt_builder.control_ids and token not in self.kept_tokens:
-            return ""
-        self._undecoded.append(token)
-        try:
-            piece = self._stream.step(self.prompt_builder.tokenizer.backend_tokenizer, token)
-        except Exception:  # Byte tokens decode as a run, so bytes that are not UTF-8 garble those already released.
-            self._stream = DecodeStream([token], skip_special_tokens=False)
-            piece = self.prompt_builder.decode(self._undecoded)
-        if piece is None:
-            return ""
-        self._undecoded = []
-        return self._release(piece, final=False)
-
-    def finish(self) -> str:
-        """The rest. A character that the token limit cut in two is left out."""
-        return (
-            ""
-            if self.stopped
-            else self._release(self.prompt_builder.decode(self._undecoded).rstrip("\ufffd"), final=True)
-        )
-
-    def _release(self, piece: str, *, final: bool) -> str:
-        held = self._held + piece if self.text else (self._held + piece).lstrip()
-        end = len(held)
-        if found := [held.index(stop) for stop in self.stops if stop in held]:
-            end, self.stopped = min(found), True
-        elif not final:
-            longest = max(map(len, self.stops), default=0)
-            starts = range(max(0, end - longest + 1), end)
-            end = next((start for start in starts if any(stop.startswith(held[start:]) for stop in self.stops)), end)
-        released = held[:end].rstrip()
-        self._held = held[len(released) :]
-        self.text += released
-        return released
 
 
 @dataclass(frozen=True)
@@ -108,7 +54,7 @@ class Completion:
         self.sampler, self.top_logprobs = sampler, top_logprobs
         self.budget = min(sampler.options.max_new_tokens, context - len(prompt.ids))  # The prompt is never cut.
         self.stop_ids = prompt_builder.stop_ids
-        self.stream = TextStream(prompt_builder, sampler.options.stop, kept_tokens)
+        self.stream = TextStream(prompt_builder, sampler.options.stop, kept_tokens, prompt.ids)
         self.checkpoint = checkpoint  # Whose answer it is, where several share the engine.
         self.cache_scope = cache_scope
         self.tokens: list[int] = []

@@ -16,7 +16,9 @@ from multi_token.errors import InputError
 from multi_token.inference.completion import Completion
 from multi_token.inference.sampler import Sampler
 from multi_token.inference.startup import create_engine, state_of
-from multi_token.inference.structured import GrammarConstraint, ToolUse, json_grammar, tool_grammar
+from multi_token.inference.structured import GrammarConstraint
+from multi_token.inference.tool_calls import ToolUse
+from multi_token.inference.tool_grammar import schema_grammar, tool_grammar
 from multi_token.inputs.conversation import Conversation, require_question
 from multi_token.inputs.processor import Encoded, Processor
 from multi_token.inputs.prompt import Prompt
@@ -96,7 +98,7 @@ class EngineFrontend:
         if tools:
             constraint = GrammarConstraint(tool_grammar(prompt_builder, tools, schema), prompt_builder, "tools")
         elif schema is not None:
-            constraint = GrammarConstraint(json_grammar(schema), prompt_builder, "response_format")
+            constraint = GrammarConstraint(schema_grammar(prompt_builder, schema), prompt_builder, "response_format")
         for index in range(count):
             seed = None if options.seed is None else (options.seed + index) % 2**63
             samplers.append(

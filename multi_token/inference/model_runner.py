@@ -1,22 +1,22 @@
 """One forward pass over the next tokens of many sequences, replayed from a CUDA graph where that is possible."""
 
-import contextlib
 import itertools
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedConfig
 
+from multi_token.backbone import Placement, placements, with_axes
 from multi_token.errors import summary
 from multi_token.inference.attention import AttentionMetadata, Group
 from multi_token.inference.block_manager import BLOCK_SIZE, blocks_for
 from multi_token.inference.cache import KVCache
 from multi_token.inference.lora import routing_of
+from multi_token.inference.recurrent import RecurrentMixers, RecurrentState, recurrent_layers
 from multi_token.inputs.prompt import Span
 from multi_token.model import MultimodalLM
 
@@ -26,14 +26,13 @@ Recorder = Callable[[Step], Step]
 _MOST_ROWS, _MOST_PLACES = 64, 65_536  # Past these the arithmetic takes longer than the Python does.
 _FEWEST_BLOCKS = 16
 _GROUP_TOKENS = 32_768  # Bounds what one call copies out of the store.
-# cuDNN plans each shape anew.
-_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Token(NamedTuple):
     id: int
     position: int
     block_table: list[int]
+    shift: int = 0
 
 
 class CudaRecorder:
@@ -47,7 +46,7 @@ class CudaRecorder:
             with torch.cuda.stream(side):
                 step()  # Libraries set themselves up in their first call, which must not be recorded.
             torch.cuda.current_stream().wait_stream(side)
-            with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # Encoders run in other threads.
+            with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # Encoders have other threads.
                 logits = step()
 
         def replay() -> Tensor:
@@ -64,7 +63,7 @@ def recorder_for(device: torch.device) -> Recorder | None:
 class StepGraphs:
     """A graph for each number of rows and of blocks, both rounded up to a power of two. Each token is a row."""
 
-    def __init__(self, step: Callable[[Tensor, Group], Tensor], record: Recorder, device: torch.device) -> None:
+    def __init__(self, step: Callable[[Tensor, Tensor, Group], Tensor], record: Recorder, device: torch.device) -> None:
         self.step, self.record, self.device = step, record, device
         self.failed = False
         self._graphs: dict[tuple[int, int], tuple[Tensor, Step]] = {}
@@ -81,7 +80,7 @@ class StepGraphs:
         # Spare rows repeat the last, and so write again what it writes.
         padded = [*tokens, *[tokens[-1]] * (rows - len(tokens))]
         values = torch.tensor(
-            [[token.id, token.position, *(token.block_table + [0] * blocks)[:blocks]] for token in padded]
+            [[token.id, token.position, token.shift, *(token.block_table + [0] * blocks)[:blocks]] for token in padded]
         )
         if (rows, blocks) not in self._graphs:
             try:
@@ -95,8 +94,8 @@ class StepGraphs:
         return replay()
 
     def _capture(self, inputs: Tensor) -> tuple[Tensor, Step]:
-        group = Group(inputs[:, 2:], inputs[:, 1:2], (inputs.shape[1] - 2) * BLOCK_SIZE)
-        return inputs, self.record(lambda: self.step(inputs[:, 0], group))
+        group = Group(inputs[:, 3:], inputs[:, 1:2], (inputs.shape[1] - 3) * BLOCK_SIZE)
+        return inputs, self.record(lambda: self.step(inputs[:, 0], inputs[:, 2], group))
 
 
 def _power_of_two(count: int) -> int:
@@ -113,21 +112,36 @@ class SequenceInput:
     spans: Sequence[Span] = ()
     scored: int = 1  # Logits are wanted after so many of its last tokens.
     checkpoint: str = ""
+    shift: int = 0  # How far the spans that it has passed have moved its positions.
+    state: RecurrentState = field(default_factory=RecurrentState)
 
     @property
     def end(self) -> int:
         return self.past_length + len(self.ids)
 
 
+def _layer_kinds(config: PreTrainedConfig) -> list[str]:
+    return getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+
+
 def layer_windows(config: PreTrainedConfig) -> list[int | None]:
-    """Each layer's sliding window. Raises NotImplementedError for what a flat batch would get wrong."""
     window = getattr(config, "sliding_window", None)
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    if other := set(kinds) - {"full_attention", "sliding_attention"}:
-        raise NotImplementedError(f"it has layers of the kind {min(other)}")
+    return [window if kind == "sliding_attention" else None for kind in _layer_kinds(config)]
+
+
+def why_unsupported(model: MultimodalLM) -> str | None:
+    """What a flat batch would get wrong, as far as the configuration shows."""
+    config, recurrent = model.config.get_text_config(), recurrent_layers(model.config)
+    kinds = {kind for index, kind in enumerate(_layer_kinds(config)) if index not in recurrent}
+    if other := kinds - {"full_attention", "sliding_attention"}:
+        return f"it has layers of the kind {min(other)}"
+    if not kinds:
+        return "all its layers are recurrent"
+    if recurrent and routing_of(model.lm):
+        return "its recurrent layers cannot mix several adapters"
     if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("'dynamic'", "'longrope'")):
-        raise NotImplementedError("its position encoding depends on the longest sequence in a batch")
-    return [window if kind == "sliding_attention" else None for kind in kinds]
+        return "its position encoding depends on the longest sequence in a batch"
+    return None
 
 
 def group_inputs(inputs: Sequence[SequenceInput]) -> list[list[SequenceInput]]:
@@ -150,6 +164,7 @@ class ModelRunner:
         self.windows = layer_windows(model.config.get_text_config())
         self.graphs: StepGraphs | None = None
         self.routing = routing_of(model.lm)
+        self.mixers = RecurrentMixers(model.config) if recurrent_layers(model.config) else None
 
     def resize(self, blocks: int) -> None:
         if self.graphs:
@@ -160,7 +175,7 @@ class ModelRunner:
         """The wanted logits, sequence by sequence, on the model's device. The store must already hold their blocks."""
         if self.graphs and not any(sequence.spans for sequence in inputs):
             tokens = [
-                Token(sequence.ids[n], sequence.past_length + n, sequence.block_table)
+                Token(sequence.ids[n], sequence.past_length + n, sequence.block_table, sequence.shift)
                 for sequence in inputs
                 for n in range(len(sequence.ids))
             ]
@@ -176,17 +191,48 @@ class ModelRunner:
                 pieces.append(self._embed([token for sequence in run for token in sequence.ids], (), 0))
         if self.routing:
             self.routing.route([sequence.checkpoint for sequence in ordered for _ in sequence.ids])
+        if self.mixers:
+            self.mixers.plan([(sequence.state, sequence.past_length, len(sequence.ids)) for sequence in ordered])
         metadata = AttentionMetadata(self.store, [self._group(group) for group in groups])
-        return self._logits(torch.cat(pieces, dim=1), metadata, self._scored_places(inputs, ordered))
+        ids = torch.tensor([[token for sequence in ordered for token in sequence.ids]], device=self.device)
+        starts = itertools.accumulate((len(sequence.ids) for sequence in ordered), initial=0)
+        placed = [
+            place
+            for sequence, start in zip(ordered, starts, strict=False)
+            for place in placements([sequence.spans], (1, len(sequence.ids)), sequence.past_length, start)
+        ]
+        positions = self._axes(ordered) if self.model.backbone.has_axes else metadata.positions[None]
+        wanted = self._scored_places(inputs, ordered)
+        return self._logits(ids, torch.cat(pieces, dim=1), placed, positions, metadata, wanted)
 
-    def fixed_step(self, ids: Tensor, group: Group) -> Tensor:
+    def fixed_step(self, ids: Tensor, shifts: Tensor, group: Group) -> Tensor:
         """The logits after one token for each row of the group. Nothing in it reads a tensor on the host."""
-        return self._logits(self.model.get_input_embeddings()(ids[None]), AttentionMetadata(self.store, [group]), 0)
+        metadata = AttentionMetadata(self.store, [group])
+        positions = metadata.positions[None]
+        if self.model.backbone.has_axes:
+            positions = torch.stack([positions, *[positions + shifts] * 3])
+        return self._logits(ids[None], self.model.get_input_embeddings()(ids[None]), (), positions, metadata, 0)
 
-    def _logits(self, embeddings: Tensor, metadata: AttentionMetadata, wanted: Tensor | int) -> Tensor:
-        with sdpa_kernel(_WITHOUT_CUDNN) if self.device.type == "cuda" else contextlib.nullcontext():
-            positions, options = metadata.positions[None], {"attention_metadata": metadata, "windows": self.windows}
-            return self.model.run_lm(embeddings, positions, wanted, use_cache=False, **options).logits[0]
+    def _axes(self, ordered: Sequence[SequenceInput]) -> Tensor:
+        parts = []
+        for sequence in ordered:
+            plain = torch.arange(sequence.past_length, sequence.end)[None]
+            parts.append(with_axes(plain, [sequence.spans], sequence.past_length))
+            parts[-1][1:] += sequence.shift
+        return torch.cat(parts, 2).to(self.device)
+
+    def _logits(
+        self,
+        ids: Tensor,
+        embeddings: Tensor,
+        placed: Sequence[Placement],
+        positions: Tensor,
+        metadata: AttentionMetadata,
+        wanted: Tensor | int,
+    ) -> Tensor:
+        options = {"attention_metadata": metadata, "windows": self.windows, "use_cache": False}
+        logits = self.model.run_lm(ids, embeddings, placed, positions, wanted, **options).logits[0]
+        return logits if self.model.backbone.selects_logits or isinstance(wanted, int) else logits[wanted]
 
     def _scored_places(self, inputs: Sequence[SequenceInput], ordered: Sequence[SequenceInput]) -> Tensor:
         """In the flat row. With none wanted there is still one, since kernels take no empty input."""
@@ -201,7 +247,10 @@ class ModelRunner:
         positions = torch.tensor(
             [list(range(sequence.past_length, sequence.end)) for sequence in inputs], device=self.device
         )
-        return Group(tables, positions, length, sees_all=inputs[0].past_length == length - 1)
+        placed = placements([inputs[0].spans], (1, len(inputs[0].ids)), inputs[0].past_length)
+        two_way = [(place.columns, place.span["two_way"]) for place in placed if place.span.get("two_way")]
+        is_chunk = len(inputs[0].ids) > 1
+        return Group(tables, positions, length, inputs[0].past_length == length - 1, two_way if is_chunk else ())
 
     def _embed(self, ids: list[int], spans: Sequence[Span], past_length: int) -> Tensor:
         row = torch.tensor([ids], device=self.device)

@@ -70,6 +70,7 @@ class Sequence:
         self.drafter = Drafter(self.keys) if drafts else None
         self.block_table: list[Block] = []  # Empty while it waits for blocks.
         self.cached = 0  # Positions whose keys and values are in its blocks.
+        self.unbroken: list[range] = []  # Stretches whose tokens see their later ones, and so are fed in one step.
 
     @property
     def is_decoding(self) -> bool:
@@ -112,7 +113,9 @@ class Scheduler:
         for index, sequence in enumerate(sorted(prefilling, key=lambda sequence: len(sequence.keys) - sequence.cached)):
             every = sequence.completion.prompt.ids + sequence.completion.tokens
             share = budget // (len(prefilling) - index)
-            step.ids[sequence] = ids = every[sequence.cached : sequence.cached + max(1, share)]
+            end = sequence.cached + max(1, share)
+            end = next((stretch.stop for stretch in sequence.unbroken if end - 1 in stretch), end)
+            step.ids[sequence] = ids = every[sequence.cached : end]
             budget -= len(ids)
             if sequence.cached + len(ids) == len(every):
                 step.drafts[sequence] = []

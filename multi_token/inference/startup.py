@@ -15,6 +15,7 @@ from transformers import PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from multi_token import compat
+from multi_token.backbone import text_model_of
 from multi_token.digests import quick_checksum
 from multi_token.errors import MultiTokenError, summary
 from multi_token.inference import model_runner
@@ -24,8 +25,11 @@ from multi_token.inference.backends.plain import PlainEngine
 from multi_token.inference.backends.vllm import VllmEngine
 from multi_token.inference.engine import Engine
 from multi_token.inference.model_runner import ModelRunner, SequenceInput, group_inputs
+from multi_token.inference.recurrent import RecurrentState, find_mixers
+from multi_token.inputs.prompt import Span
 from multi_token.loading import hardware, kernels
 from multi_token.loading.builder import DescribedModel
+from multi_token.loading.native import needs_more_than_embeddings
 from multi_token.modalities.pretrained import quiet_library
 from multi_token.model import MultimodalLM
 from multi_token.settings.serving import EngineSettings
@@ -35,7 +39,7 @@ _TEXT = "The quick brown fox jumps over the lazy dog, and then it counts from on
 _LENGTHS = (19, 9)
 _TABLES = ([2, 0], [1])  # The first crosses into another block.
 # For each step, the tokens of each probe: chunks, a chunk beside a single token, and singles.
-_STEPS = ((12, 0), (5, 3), (1, 4), (1, 1), (0, 1))
+_STEPS = ((12, 0), (4, 3), (1, 3), (1, 1), (1, 1), (0, 1))
 BLOCKS = 3
 
 
@@ -44,6 +48,10 @@ def create_engine(model: MultimodalLM, settings: EngineSettings) -> Engine:
     if hasattr(model.lm, "create_engine"):  # It is no torch model, and brings its own.
         return model.lm.create_engine(inference_copy(model), settings)
     if settings.vllm_url:
+        if reason := needs_more_than_embeddings(model.config, model.processor):
+            raise MultiTokenError(
+                f"vllm_url takes only embeddings, and {reason}. Export it with --format transformers."
+            )
         description = model.describe() if isinstance(model, DescribedModel) else None
         if description and description.adapter and not model.has_adapter:
             raise MultiTokenError("With vllm_url, give the checkpoint's folder, or load it with merge_adapter=False.")
@@ -51,13 +59,16 @@ def create_engine(model: MultimodalLM, settings: EngineSettings) -> Engine:
         return VllmEngine(inference_copy(model), settings, has_own_weights=bool(is_tuned))
     if settings.plain:
         return PlainEngine(inference_copy(model))
-    try:
-        runner = _checked_runner(inference_copy(model))
-    except Exception as reason:
-        logger.debug("The batching engine raised.", exc_info=reason)
-        logger.warning("The batching engine cannot run this model: %s. Falling back to generate.", summary(reason))
-        return PlainEngine(inference_copy(model))
-    return BatchingEngine(runner, settings)
+    if not (reason := model_runner.why_unsupported(model)):
+        try:
+            runner = _checked_runner(inference_copy(model))
+        except Exception as error:  # The stock code of an untried family may raise anything.
+            logger.debug("The batching engine raised.", exc_info=error)
+            reason = summary(error)
+        else:
+            return BatchingEngine(runner, settings)
+    logger.warning("The batching engine cannot run this model: %s. Falling back to generate.", reason)
+    return PlainEngine(inference_copy(model))
 
 
 @torch.inference_mode()
@@ -73,9 +84,15 @@ def _checked_runner(model: MultimodalLM) -> ModelRunner:
     if compat.attention_name(lm) != ATTENTION:
         raise NotImplementedError("it has attention code of its own")
     cut_indirections([*check.layers, *check.attentions])
+    if runner.mixers:
+        runner.mixers.take_over(check.mixers)
     runner.resize(BLOCKS)
     _enforce(check.error(runner), tolerance)
-    if (record := model_runner.recorder_for(model.device)) and _can_be_recorded(model) and not runner.routing:
+    if (
+        (record := model_runner.recorder_for(model.device))
+        and _can_be_recorded(model)
+        and not (runner.routing or runner.mixers)
+    ):
         try:
             _turn_graphs_on(runner, record, check, tolerance)
         except Exception as reason:
@@ -167,15 +184,18 @@ class SelfCheck:
         """Runs the plain forward, so make it before the attention is replaced."""
         ids = model.processor.prompt_builder.tokenizer.encode(_TEXT) * sum(_LENGTHS)
         self.probes = ids[: _LENGTHS[0]], ids[3 : 3 + _LENGTHS[1]]
-        modules = list(model.lm.modules())
+        modules = list(text_model_of(model.lm).modules())
         self.layers = [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
         self.attentions = [module for module in modules if type(module).__name__.endswith("Attention")]
+        self.mixers = find_mixers(model.lm)
+        self.spans: tuple[list[Span], ...] = (model.project([model.processor.trial_spans()])[0], [])
         seen: defaultdict[nn.Module, list[Tensor]] = defaultdict(list)
         with self._watching(
-            lambda layer, states: seen[layer].append(states[0]), lambda layer, states: seen[layer].append(states[0])
+            lambda layer, states: seen[layer].append(states), lambda layer, states: seen[layer].append(states)
         ):
             logits = [
-                model(torch.tensor([probe], device=model.device), use_cache=False).logits[0] for probe in self.probes
+                model(torch.tensor([probe], device=model.device), spans=[spans], use_cache=False).logits[0]
+                for probe, spans in zip(self.probes, self.spans, strict=True)
             ]
         self.logits = torch.cat(logits)
         self.states = {module: torch.cat(parts) for module, parts in seen.items()}
@@ -188,13 +208,13 @@ class SelfCheck:
             rows = torch.tensor([row for feed in ordered for row in _rows_of(feed)])
 
             def compare(module: nn.Module, states: Tensor, rows: Tensor = rows) -> None:
-                errors[module].append(_relative(states[0, : len(rows)], self.states[module][rows]))
+                errors[module].append(_relative(states[: len(rows)], self.states[module][rows]))
 
             def replace(layer: nn.Module, states: Tensor, rows: Tensor = rows) -> Tensor:
                 if layer is self.layers[0]:
                     compare(layer, states)
-                padded = rows[torch.arange(states.shape[1]).clamp(max=len(rows) - 1)]  # As a fixed step pads.
-                return self.states[layer][padded][None].to(states.device)
+                padded = rows[torch.arange(len(states)).clamp(max=len(rows) - 1)]  # As a fixed step pads.
+                return self.states[layer][padded].to(states.device)
 
             with self._watching(replace, compare):
                 logits = runner.forward(feeds).float()
@@ -207,10 +227,17 @@ class SelfCheck:
         return torch.cat([runner.forward(feeds).float() for feeds in self._steps()])
 
     def _steps(self) -> Iterator[list[SequenceInput]]:
-        cached = [0, 0]
+        cached, states = [0, 0], [RecurrentState(), RecurrentState()]
         for counts in _STEPS:
             yield [
-                SequenceInput(_TABLES[n], cached[n], self.probes[n][cached[n] : cached[n] + counts[n]])
+                SequenceInput(
+                    _TABLES[n],
+                    cached[n],
+                    self.probes[n][cached[n] : cached[n] + counts[n]],
+                    () if cached[n] else self.spans[n],  # They lie within the first chunk.
+                    shift=sum(span.get("shift", 0) for span in self.spans[n] if cached[n]),
+                    state=states[n],
+                )
                 for n in (0, 1)
                 if counts[n]
             ]
@@ -220,22 +247,26 @@ class SelfCheck:
     def _watching(
         self, on_input: Callable[[nn.Module, Tensor], Tensor | None], on_output: Callable[[nn.Module, Tensor], None]
     ) -> Iterator[None]:
-        """Shows each layer's input, which may be replaced, and each attention's output."""
+        """Shows each layer's input, which may be replaced, and each attention's output, with the tokens first."""
         with contextlib.ExitStack() as hooks:
             for layer in self.layers:
                 hooks.enter_context(layer.register_forward_pre_hook(functools.partial(_before, on_input)))
-            for attention in self.attentions:
-                hooks.enter_context(
-                    attention.register_forward_hook(lambda layer, _, output: on_output(layer, output[0]))
-                )
+            for attention in (*self.attentions, *self.mixers):
+                hooks.enter_context(attention.register_forward_hook(functools.partial(_after, on_output)))
             yield
 
 
 def _before(
     on_input: Callable[[nn.Module, Tensor], Tensor | None], layer: nn.Module, inputs: tuple[Tensor, ...]
 ) -> tuple[Tensor, ...] | None:
-    replaced = on_input(layer, inputs[0])
-    return None if replaced is None else (replaced, *inputs[1:])
+    replaced = on_input(layer, inputs[0].movedim(-2, 0))
+    return None if replaced is None else (replaced.movedim(0, -2), *inputs[1:])
+
+
+def _after(
+    on_output: Callable[[nn.Module, Tensor], None], layer: nn.Module, _: object, output: Tensor | tuple[Tensor, ...]
+) -> None:
+    on_output(layer, (output if isinstance(output, Tensor) else output[0]).movedim(-2, 0))
 
 
 def _rows_of(feed: SequenceInput) -> list[int]:
@@ -245,5 +276,5 @@ def _rows_of(feed: SequenceInput) -> list[int]:
 
 
 def _relative(found: Tensor, expected: Tensor) -> Tensor:
-    found, expected = found.float(), expected.to(found.device).float()
+    found, expected = found.float().flatten(1), expected.to(found.device).float().flatten(1)
     return (found - expected).norm(dim=-1) / (expected.norm(dim=-1) + 1e-20)

@@ -145,7 +145,10 @@ class Packer:
         windows = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size", "window_size")]
         self.longest_row = min([_MAX_TREE_TOKENS, *filter(None, windows)])
         self.as_tree = functools.partial(pack, dtype=model.dtype)
-        self.packing = packing and _is_exact(model, self.as_tree, min(self.longest_row, 8))
+        # Flash attention would index by a tree's mask, which also knows nothing of tokens that see ahead.
+        two_way = any(getattr(modality, "two_way", ()) for modality in model.processor.modalities.values())
+        may_branch = packing and not two_way and "flash" not in compat.attention_name(model)
+        self.packing = may_branch and _is_exact(model, self.as_tree, min(self.longest_row, 8))
         self.packs_end_to_end = (
             packing and not getattr(config, "attention_chunk_size", None) and _is_exact(model, _in_one_row, 8)
         )
@@ -178,12 +181,13 @@ def _in_one_row(prompts: Sequence[Prompt]) -> Batch:
 
 @torch.no_grad()
 def _is_exact(model: PreTrainedModel, layout: Layout, length: int) -> bool:
-    """Tries it: recurrent layers and ALiBi ignore what keeps rows apart, and flash attention refuses a tree's mask."""
+    """Tries it: recurrent layers and ALiBi ignore what keeps rows apart."""
 
     def logits(rows: list[list[int]], layout: Layout) -> torch.Tensor:
-        prompts = [Prompt(row, [], [IGNORE, *row[1:]]) for row in rows]
+        prompts = [Prompt(row, spans if length > 6 else [], [IGNORE, *row[1:]]) for row in rows]
         return model(**layout(prompts).to(model.device)).logits.float()[-(length - 1) :]
 
+    spans = [moved(span, 2) for span in model.processor.trial_spans()]  # After the rows have parted.
     first, other, last = ([3, *range(start, start + length - 1)] for start in (10, 20, 30))
     try:
         with torch.random.fork_rng(devices=[]):

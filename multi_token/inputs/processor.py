@@ -5,26 +5,31 @@ import hashlib
 import logging
 import math
 import uuid
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from datetime import date
 from typing import Protocol, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
 
 from multi_token import compat
 from multi_token.errors import InputError, MultiTokenError, OutOfMemoryError, is_out_of_memory, summary
 from multi_token.inputs.conversation import Conversation, Item, Turn, items_of, with_items
+from multi_token.inputs.dialect import switch_thinking_on, with_date
 from multi_token.inputs.feature_cache import KnownLengths
-from multi_token.inputs.prompt import Media, Prompt, with_features
-from multi_token.inputs.rendering import LaidOut, switch_thinking_on
+from multi_token.inputs.prompt import Media, Prompt, Span, with_features
+from multi_token.inputs.rendering import LaidOut
 from multi_token.inputs.template import PromptBuilder
 from multi_token.media import limits
 from multi_token.media.source import Access, content_hash, describe
 from multi_token.modalities.base import Modality, own_code_digest
 from multi_token.modalities.encoder import Encoder
+from multi_token.modalities.native import Native
 from multi_token.modalities.segments import Description, FeatureRows, Segment
 from multi_token.projectors.description import UNFAMILIAR, DescriptionProjector
 
@@ -52,6 +57,9 @@ class Processor:
     ) -> None:
         self.prompt_builder, self.context, self.vocabulary = prompt_builder, context, vocabulary
         self.encoders = {name: Encoder(modality) for name, modality in modalities.items()}
+        for name, modality in modalities.items():
+            if modality.encoder_of:
+                self.encoders[name].share(self.encoders[modality.encoder_of])
         self.fingerprints = {name: modality.fingerprint() + own_code_digest() for name, modality in modalities.items()}
         self.uncached = frozenset(name for name, modality in modalities.items() if not modality.worth_caching)
         self.questions: Mapping[str, str] = {}  # For a modality, what training asked about most of its items.
@@ -100,10 +108,22 @@ class Processor:
 
     def with_thinking(self) -> Self:
         """A copy whose chat template cues the model to reason."""
-        thinking, prompt_builder = copy.copy(self), self.prompt_builder
-        tokenizer = switch_thinking_on(copy.deepcopy(prompt_builder.tokenizer))
-        thinking.prompt_builder = PromptBuilder(tokenizer, prompt_builder.modalities, prompt_builder.stop_ids)
-        return thinking
+        return self._with_tokenizer(switch_thinking_on(copy.deepcopy(self.prompt_builder.tokenizer)))
+
+    def on_day(self, day: date) -> Self:
+        """A copy whose chat template always prints this date, if it prints one."""
+        template = self.prompt_builder.tokenizer.get_chat_template()
+        if (dated := with_date(template, day)) == template:
+            return self
+        tokenizer = copy.deepcopy(self.prompt_builder.tokenizer)
+        tokenizer.chat_template = dated
+        return self._with_tokenizer(tokenizer)
+
+    def _with_tokenizer(self, tokenizer: PreTrainedTokenizerBase) -> Self:
+        changed = copy.copy(self)
+        changed.prompt_builder = PromptBuilder(tokenizer, self.prompt_builder.modalities, self.prompt_builder.stop_ids)
+        changed.prompt_builder.renderer.closes_reasoning = self.prompt_builder.renderer.closes_reasoning
+        return changed
 
     def salted(self, salt: str, names: Collection[str]) -> Self:
         """A copy in which these modalities' items have keys of their own in every cache."""
@@ -126,7 +146,8 @@ class Processor:
         """A copy whose keys cover its encoders' precision and learning. Those `changing` are not cached."""
         keyed = self.for_new_run()
         learned = {
-            name: encoder.present_checksum() if encoder.tuning else "" for name, encoder in self.encoders.items()
+            name: encoder.holder.present_checksum() if encoder.holder.tuning else ""
+            for name, encoder in self.encoders.items()
         }
         halved = {
             name: "" if encoder.dtype == torch.float32 else str(encoder.dtype)
@@ -135,7 +156,9 @@ class Processor:
         keyed.fingerprints = {
             name: fingerprint + learned[name] + halved[name] for name, fingerprint in keyed.fingerprints.items()
         }
-        keyed.uncached = self.uncached | set(changing)
+        keyed.uncached = self.uncached | {
+            name for name, modality in self.modalities.items() if (modality.encoder_of or name) in changing
+        }
         return keyed
 
     def without_weights(self) -> Self:
@@ -146,7 +169,7 @@ class Processor:
             for name, modality in self.modalities.items()
         }
         for name, encoder in self.encoders.items():
-            light.encoders[name].tuning = encoder.tuning
+            light.encoders[name].tuning = encoder.holder.tuning
         return light
 
     def prepare(self, turns: Conversation, access: Access, store: FeatureStore | None = None) -> Prompt:
@@ -169,10 +192,13 @@ class Processor:
         """
         found: dict[Item, list[Media]] = {}
         positions, seconds = 0, 0.0
+        counts = Counter(item.modality for item in items_of(turns))
         for item in items_of(turns):
             try:
                 with limits.audio_within(max_seconds):
-                    found[item] = list(self._read_item(item, access, store, decoding, change, lengths))
+                    found[item] = list(
+                        self._read_item(item, counts[item.modality], access, store, decoding, change, lengths)
+                    )
                 for media in found[item]:
                     modality = self.modalities[media["modality"]]
                     if modality.media_type == "audio" and isinstance(media["inputs"], np.ndarray):
@@ -215,9 +241,30 @@ class Processor:
         features = features_by_key(encode_media(encoders, items, store))
         return [prompt.with_features(features) for prompt in prompts]
 
+    def trial_spans(self) -> list[Span]:
+        """For a native model, a made-up item within the first 5 tokens, so that a check sees what media change."""
+        for name, modality in self.modalities.items():
+            if not isinstance(modality, Native) or modality.settings.projector != "native":
+                continue
+            features = modality.trial_features
+            media = Media(
+                modality=name,
+                digest="",
+                key=name,
+                cacheable=False,
+                place="trial",
+                num_features=len(features),
+                inputs=None,
+                features=features,
+                note=None,
+            )
+            return [Span(start=1, length=len(features), media=media, first_row=0, last_row=len(features))]
+        return []
+
     def _read_item(
         self,
         item: Item,
+        company: int,
         access: Access,
         store: FeatureStore | None,
         decoding: AbstractContextManager[object],
@@ -227,13 +274,14 @@ class Processor:
         first = self.modalities[item.modality]
         content = first.read(item.given, replace(access, root=item.root) if item.root else access)
         for name in (item.modality, *first.companions(content)):
-            modality = self.modalities[name]
+            modality = self.modalities[name].among(company)
+            fingerprint = self.fingerprints[name] + ("" if modality is self.modalities[name] else " among others")
             changed = change(modality, content) if change else content
             digest = content_hash(changed)
             media = Media(
                 modality=name,
                 digest=digest,
-                key=hashlib.sha256((self.fingerprints[name] + digest).encode()).hexdigest(),
+                key=hashlib.sha256((fingerprint + digest).encode()).hexdigest(),
                 cacheable=name not in self.uncached and changed is content,
                 place=item.field + describe(item.given),
                 num_features=None,
@@ -289,7 +337,9 @@ class Processor:
         known: list[Media] = []
         for item in items:
             done = by_key.get(item["key"], item)
-            may_learn = self.encoders[item["modality"]].tuning and item["features"] is None  # Then it keeps its inputs.
+            may_learn = (
+                self.encoders[item["modality"]].holder.tuning and item["features"] is None
+            )  # Then it keeps its inputs.
             known.append({**item, "num_features": done["num_features"]} if may_learn else done)
         return known
 

@@ -38,6 +38,12 @@ class Span(TypedDict):
     token_ids: NotRequired[list[int]]  # Of its description, where it has one.
     answer_ids: NotRequired[list[int]]  # The whole answer, where the prompt asks only what this item is.
     embeddings: NotRequired[Tensor]  # Once it has been projected.
+    # With those, what a native model adds for its own media. `NativeInputs` has the shapes.
+    deep_stack: NotRequired[Tensor]
+    positions: NotRequired[Tensor]
+    shift: NotRequired[int]  # How far later tokens' positions lie from their places.
+    token_type: NotRequired[int]
+    two_way: NotRequired[tuple[str, ...]]  # The kinds of layer in which its tokens see their later ones.
 
 
 def with_features(media: Media, features: Tensor) -> Media:

@@ -2,22 +2,21 @@
 
 import re
 import secrets
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from jinja2 import TemplateError
 from pydantic import JsonValue
 from transformers import PreTrainedTokenizerBase
 
-from multi_token.errors import InputError, MultiTokenError, summary
-from multi_token.inputs.conversation import END_THINK, THINK, Turn, describe_tools, items_of, split_reasoning
+from multi_token.errors import InputError, MultiTokenError
+from multi_token.inputs import dialect
+from multi_token.inputs.conversation import END_THINK, THINK, ToolCall, Turn, describe_tools, items_of, split_reasoning
+from multi_token.inputs.dialect import QUESTION, Message
 from multi_token.inputs.prompt import Media
 from multi_token.modalities.base import ModalitySettings
 from multi_token.modalities.segments import Description, FeatureRows, Markup, Segment
 
-Message = dict[str, JsonValue]  # As a chat template takes it.
-_QUESTION = "Any question?"
-_THINKING = "{% set enable_thinking = true %}"
 DROPPED_MEDIA = "The chat template drops or repeats a message that holds media."
 
 
@@ -37,10 +36,9 @@ class LaidOut:
 Turns = Sequence[Turn[LaidOut]]
 
 
-def switch_thinking_on(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
-    """In the template itself, so that checkpoints and exports keep it."""
-    tokenizer.chat_template = _THINKING + tokenizer.get_chat_template().removeprefix(_THINKING)
-    return tokenizer
+def media_part(kind: str) -> dict[str, str]:
+    """Some templates go by a part's type, and some by its keys."""
+    return {"type": kind, kind: ""}
 
 
 class Renderer:
@@ -58,25 +56,29 @@ class Renderer:
         )
         self.tokenizer, self.modalities = tokenizer, modalities
         self.content_as_parts = any(settings.template_part for settings in modalities.values())
-        self._has_tool_form = "tool_calls" in str(tokenizer.chat_template)
-        self._lists_tools = bool(re.search(r"(?<![.'\"])\btools\b", str(tokenizer.chat_template)))
+        self.variables: Mapping[str, JsonValue] = {}  # For the template.
+        self.closes_reasoning = True  # Before an answer that has none, where the prompt has opened it.
+        self.call_input = dialect.find_call_input(tokenizer, self._as_content)
+        self._lists_tools = dialect.lists_tools(tokenizer, self._as_content)
+        self._has_system_role = dialect.has_system_role(tokenizer, self._as_content)
         added = {token.content: index for index, token in tokenizer.added_tokens_decoder.items()}
         asked, answered = self._try_template()
         head, _, tail = answered.partition(self.probe)
-        generation_prompt, opening = (text.rpartition(_QUESTION)[2] for text in (asked, head))
+        generation_prompt, opening = (text.rpartition(QUESTION)[2] for text in (asked, head))
         # What stands between the generation prompt and the answer, such as a space.
         self.lead = opening[len(generation_prompt) :] if opening.startswith(generation_prompt) else ""
-        self.forbids_thinking = asked.rstrip().endswith(END_THINK) and "enable_thinking" in str(tokenizer.chat_template)
-        self.opens_reasoning = asked.rstrip().endswith(THINK)
-        self.reasons = self.opens_reasoning or (
-            "enable_thinking" in str(tokenizer.chat_template) and not self.forbids_thinking
-        )
+        self.reasoning = dialect.find_reasoning(tokenizer, self._as_content, self.lead)
+        self.opens_reasoning = asked.rstrip().endswith(self.reasoning.opening)
+        self.forbids_thinking = not self.opens_reasoning and dialect.thinking_switch(tokenizer) is not None
+        has_form = self.reasoning.is_own or "enable_thinking" in str(tokenizer.chat_template)
+        self.reasons = self.opens_reasoning or (has_form and not self.forbids_thinking)
         closers = [token for token in added if token.strip() and tail.lstrip().startswith(token)]
         self.end_of_turn = max(closers, key=len, default=tokenizer.eos_token)
         if self.end_of_turn not in added:
             raise MultiTokenError("Neither the chat template nor the tokenizer has a token that ends an answer.")
         self.added_end = "" if closers else self.end_of_turn  # Without one the model would never learn to stop.
         self.stop_ids = {*stop_ids, added[self.end_of_turn], tokenizer.eos_token_id} - {None}
+        self.stop_ids |= {added[token] for token in self._end_of_calls()}
         self.stop_pattern = re.compile("|".join(re.escape(token) for token in added if added[token] in self.stop_ids))
         self.control_tokens = self._control_tokens(answered)
         emitted = {
@@ -91,7 +93,7 @@ class Renderer:
     def render(self, turns: Turns, *, add_generation_prompt: bool) -> str:
         """With a mark for each span. With the generation prompt it ends where the assistant starts to write."""
         tools = [self._escape_json(tool) for tool in turns[0].tools] if self._lists_tools else []
-        text = self._apply(
+        text = self.apply(
             [self._message(turn) for turn in self._without_missing_forms(turns)], add_generation_prompt, tools
         )
         for name, settings in self.modalities.items():
@@ -109,14 +111,13 @@ class Renderer:
         at_risk = [index for index, turn in enumerate(turns) if turn.role in ("system", "tool")]
         for index in at_risk:
             marked[index] = turns[index].with_parts([f"{self.probe}{index};"])
+        calling = [index for index, turn in enumerate(turns) if turn.tool_calls]
+        for index in calling:
+            calls = (replace(call, name=f"{self.probe}{index}.{n};") for n, call in enumerate(turns[index].tool_calls))
+            marked[index] = replace(turns[index], tool_calls=tuple(calls))
         if turns[0].tools:
-            tool: JsonValue = {
-                "name": f"{self.probe}tools;",
-                "description": "",
-                "parameters": {"type": "object", "properties": {}},
-            }
-            marked[0] = replace(marked[0], tools=({"type": "function", "function": tool},))
-        if not at_risk and not turns[0].tools:
+            marked[0] = replace(marked[0], tools=(dialect.probe_tool(f"{self.probe}tools;"),))
+        if not at_risk and not calling and not turns[0].tools:
             return
         text = self.render(marked, add_generation_prompt=True)
         questions = [index for index, turn in enumerate(turns) if turn.role == "user"]
@@ -124,6 +125,9 @@ class Renderer:
             text += self.render(marked[: questions[-1] + 1], add_generation_prompt=True)
         if turns[0].tools and f"{self.probe}tools;" not in text:
             raise InputError("The chat template drops the tools. Give another with --chat_template.")
+        for index in calling:
+            if any(call.name not in text for call in marked[index].tool_calls):
+                raise InputError(f"The chat template drops a call of messages[{index}]. Give it a message of its own.")
         for index in at_risk:
             if f"{self.probe}{index};" not in text:
                 raise InputError(f"The chat template drops messages[{index}], a {turns[index].role} message.")
@@ -154,15 +158,36 @@ class Renderer:
 
     def _try_template(self) -> tuple[str, str]:
         """A question with the generation prompt, and the same question answered with the probe."""
-        question: list[Message] = [{"role": "user", "content": self._content([_QUESTION])}]
+        question: list[Message] = [{"role": "user", "content": self._content([QUESTION])}]
         try:
-            asked = self._apply(question, True)
-            answered = self._apply([*question, {"role": "assistant", "content": self._content([self.probe])}], False)
+            asked = self.apply(question, True)
+            answered = self.apply([*question, {"role": "assistant", "content": self._content([self.probe])}], False)
         except InputError as error:
             raise MultiTokenError(f"{error} Give another with --chat_template.") from error
         if self.probe not in answered:
             raise MultiTokenError("The chat template drops the assistant's text. Give another with --chat_template.")
         return asked, answered
+
+    def _end_of_calls(self) -> list[str]:
+        """Some templates end an answer that calls a tool with a token of its own."""
+        if not self.call_input:
+            return []
+        calls = [ToolCall(f"call0000{number}", "probe_call", {}) for number in range(2)]
+        answer = {
+            "role": "assistant",
+            "content": self._as_content(""),
+            **self.call_input.fields(calls, has_content=False),
+        }
+        try:
+            text = self.apply([{"role": "user", "content": self._as_content(QUESTION)}, answer], False)
+        except InputError:
+            return []
+        text = text.rpartition(QUESTION)[2].partition("probe_call")[2]
+        tokens = self.tokenizer.added_tokens_decoder
+        if any(tokens[index].content in text for index in self.stop_ids if index in tokens):
+            return []
+        special = (token.content for token in tokens.values() if token.special)
+        return [token for token in special if text.endswith(token) and text.count(token) == 1]
 
     def _control_tokens(self, rendered: str) -> dict[str, int]:
         tokenizer = self.tokenizer
@@ -175,6 +200,7 @@ class Renderer:
         control = {}
         for index, token in tokenizer.added_tokens_decoder.items():
             frames = token.special and any(token.content in text for text in framing)
+            frames |= token.content in rendered and token.content[0] in "<["  # Some tokenizers mark none as special.
             if index in named or (frames and token.content not in (THINK, END_THINK)):
                 control[token.content] = index
         return control
@@ -186,9 +212,11 @@ class Renderer:
             described = describe_tools(turns[0].tools)
             if turns[0].role == "system":
                 plain[0] = turns[0].with_parts([*turns[0].parts, f"\n\n{described}"])
-            else:
+            elif self._has_system_role:
                 plain.insert(0, Turn("system", [described]))
-        for index, turn in enumerate([] if self._has_tool_form else plain):
+            else:
+                plain[0] = turns[0].with_parts([f"{described}\n\n", *turns[0].parts])
+        for index, turn in enumerate([] if self.call_input else plain):
             if turn.role == "tool":
                 plain[index] = Turn("user", ["<tool_response>\n", *turn.parts, "\n</tool_response>"])
             elif turn.tool_calls:
@@ -197,29 +225,35 @@ class Renderer:
         return plain
 
     def _message(self, turn: Turn[LaidOut]) -> Message:
+        if turn.role == "assistant" and not self.reasoning.is_usual:  # A <think> block gets the template's own form.
+            reasoning, turn = _apart(turn)
+            turn = replace(turn, reasoning=reasoning)
         pieces: list[str | dict[str, str]] = []
         for part in turn.parts:
             if isinstance(part, str):
                 pieces.append(self.escape(part))
             elif kind := self.modalities[part.media["modality"]].template_part:
-                pieces.append({"type": kind})
+                pieces.append(media_part(kind))
             else:
                 pieces.append(self.item_text(part))
         if turn.role == "assistant" and self.added_end and not turn.tool_calls:
             last = str(pieces.pop()) if pieces and isinstance(pieces[-1], str) else ""
             pieces.append(last.rstrip() + self.added_end + last[len(last.rstrip()) :])
         message: Message = {"role": turn.role, "content": self._content(pieces)}
-        if turn.reasoning:  # Each family has its own name for it.
-            message |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), self.escape(turn.reasoning))
-        if turn.tool_calls:
-            calls: JsonValue = [
-                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        if turn.tool_calls and self.call_input:
+            calls = [
+                ToolCall(self.escape(call.id), self.escape(call.name), self._escape_json(call.arguments))
                 for call in turn.tool_calls
             ]
-            message["tool_calls"] = self._escape_json(calls)
-        if call := turn.answers_call:
-            message |= {"tool_call_id": self.escape(call.id), "name": self.escape(call.name)}
+            message |= self.call_input.fields(calls, has_content=bool(pieces))
+        if turn.reasoning:
+            message = self.reasoning.added_to(message, self.escape(turn.reasoning))
+        if (call := turn.answers_call) and self.call_input:
+            message |= {"tool_call_id": self.escape(self.call_input.id_of(call)), "name": self.escape(call.name)}
         return message
+
+    def _as_content(self, text: str) -> JsonValue:
+        return self._content([text])
 
     def _content(self, pieces: Sequence[str | dict[str, str]]) -> JsonValue:
         parts: list[dict[str, str]] = []
@@ -230,17 +264,10 @@ class Renderer:
                 parts.append({"type": "text", "text": piece} if isinstance(piece, str) else piece)
         return [{**part} for part in parts] if self.content_as_parts else parts[0]["text"]
 
-    def _apply(self, messages: list[Message], add_generation_prompt: bool, tools: Sequence[JsonValue] = ()) -> str:
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages,
-                tools=list(tools) or None,
-                tokenize=False,
-                add_generation_prompt=add_generation_prompt,
-                enable_thinking=False,
-            )
-        except (TemplateError, TypeError, ValueError) as error:
-            raise InputError(f"The chat template refuses these messages: {summary(error)}.") from error
+    def apply(self, messages: list[Message], add_generation_prompt: bool, tools: Sequence[JsonValue] = ()) -> str:
+        return dialect.apply_template(
+            self.tokenizer, messages, add_generation_prompt=add_generation_prompt, tools=tools, **self.variables
+        )
 
 
 @dataclass(frozen=True)
@@ -254,7 +281,9 @@ def last_answer(renderer: Renderer, turns: Turns) -> Answer:
     if len(turns) == 1:
         raise InputError("It starts with an answer, and so has no prompt for it.")
     prompt = renderer.render(turns[:-1], add_generation_prompt=True)
-    text = _continuation(renderer, turns, prompt)
+    text, form = _continuation(renderer, turns, prompt), renderer.reasoning
+    if renderer.closes_reasoning and prompt.rstrip().endswith(form.opening) and form.closing not in text:
+        text = f"{form.closing}\n\n{text.lstrip()}"
     if stop := renderer.stop_pattern.search(text):
         return Answer(prompt, text[: stop.start()], text[stop.start() :])
     return Answer(prompt, text.rstrip(), renderer.end_of_turn)
@@ -267,9 +296,10 @@ def _continuation(renderer: Renderer, turns: Turns, prompt: str) -> str:
     if rendered.startswith(prompt) and renderer.escape(reasoning) in rendered[len(prompt) :]:
         return _checked(renderer, plain, rendered[len(prompt) :])
     if reasoning:
-        opening = "" if prompt.rstrip().endswith(THINK) else f"{THINK}\n"
+        form = renderer.reasoning
+        opening = "" if prompt.rstrip().endswith(form.opening) else f"{form.opening}\n"
         rest = _continuation(renderer, [*history, plain], prompt).lstrip()
-        return f"{opening}{renderer.escape(reasoning)}\n{END_THINK}\n\n{rest}"
+        return f"{opening}{renderer.escape(reasoning)}\n{form.closing}\n\n{rest}"
     head = renderer.render([*history, Turn("assistant", [renderer.probe])], add_generation_prompt=False).partition(
         renderer.probe
     )[0]
@@ -290,7 +320,7 @@ def _apart(turn: Turn[LaidOut]) -> tuple[str, Turn[LaidOut]]:
 
 
 def _checked(renderer: Renderer, turn: Turn[LaidOut], text: str) -> str:
-    if any(call.name not in text for call in turn.tool_calls):
+    if any(text.count(name) < count for name, count in Counter(call.name for call in turn.tool_calls).items()):
         raise InputError("The chat template drops some of an answer's tool_calls.")
     if turn.tool_calls and renderer.escape(turn.text.strip()) not in text:
         raise InputError("The chat template drops the content of an answer that has tool_calls.")

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from multi_token.llama_cpp.conversion import Stored, finish_file
 from multi_token.modalities.image import Picture
+from multi_token.modalities.native import NativeImage
 from multi_token.modalities.whisper import Whisper
 from multi_token.model import MultimodalLM
 from multi_token.projectors import Projector
@@ -27,7 +28,7 @@ def write_mmproj(model: MultimodalLM, file: Path, bits: int) -> None:
     writer.add_type(gguf.GGUFType.MMPROJ)
     for name, modality in model.processor.modalities.items():
         projector = model.named_projectors()[name]
-        if isinstance(modality, Picture):
+        if isinstance(modality, Picture | NativeImage):
             weights |= _add_vision(writer, modality, projector)
         elif isinstance(modality, Whisper):
             weights |= _add_speech(writer, modality, projector)
@@ -73,9 +74,10 @@ def _bare_norm(name: str, size: int) -> dict[str, Tensor]:
     return {f"{name}.weight": torch.ones(size), f"{name}.bias": torch.zeros(size)}
 
 
-def _add_vision(writer: gguf.GGUFWriter, modality: Picture, projector: Projector) -> dict[str, Tensor]:
-    tower = getattr(modality.encoder, "vision_model", modality.encoder)
-    config, embeddings = modality.encoder.config, tower.embeddings
+def _add_vision(writer: gguf.GGUFWriter, modality: Picture | NativeImage, projector: Projector) -> dict[str, Tensor]:
+    whole = modality.encoder.model if isinstance(modality, NativeImage) else None
+    tower = getattr(whole or modality.encoder, "vision_model", modality.encoder)
+    config, embeddings = tower.config, tower.embeddings
     writer.add_clip_has_vision_encoder(True)
     writer.add_clip_vision_projector_type("idefics3" if modality.tiles_itself else "mlp")
     writer.add_vision_image_size(config.image_size)
@@ -91,9 +93,10 @@ def _add_vision(writer: gguf.GGUFWriter, modality: Picture, projector: Projector
     weights = _named({"v.patch_embd": embeddings.patch_embedding, "v.position_embd": embeddings.position_embedding})
     weights |= _layers("v", tower.encoder.layers, _SIGLIP_LAYER)
     if modality.tiles_itself:
-        writer.add_vision_projector_scale_factor(modality.settings.factor)
+        writer.add_vision_projector_scale_factor(whole.config.scale_factor if whole else modality.settings.factor)
         writer.add_vision_preproc_image_size(modality.tiled_edge)
-        weights |= _named({"v.post_ln": tower.post_layernorm, "mm.model.fc": projector.get_submodule("mlps.0.0")})
+        connector = whole.connector.modality_projection.proj if whole else projector.get_submodule("mlps.0.0")
+        weights |= _named({"v.post_ln": tower.post_layernorm, "mm.model.fc": connector})
     else:
         weights |= _mlp(projector, "mm.0", "mm.2")
         weights |= _bare_norm("v.post_ln", config.hidden_size) if modality.settings.normalize_features else {}

@@ -8,12 +8,14 @@ from typing import Self, cast
 import torch
 from torch import Tensor, nn
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.integrations.mistral import convert_tekken_tokenizer
 
+from multi_token.backbone import Backbone
 from multi_token.digests import checksum
 from multi_token.errors import MultiTokenError, summary
+from multi_token.inputs.dialect import switch_thinking_on
 from multi_token.inputs.original_template import OriginalPromptBuilder
 from multi_token.inputs.processor import Processor
-from multi_token.inputs.rendering import switch_thinking_on
 from multi_token.inputs.template import PromptBuilder
 from multi_token.loading import language_model, native
 from multi_token.loading.description import Adapter, ModelDescription, is_adapter_weight
@@ -22,7 +24,6 @@ from multi_token.modalities import pretrained
 from multi_token.modalities.base import Modality, ModalitySettings
 from multi_token.modalities.encoder import Encoder
 from multi_token.modalities.registry import build_modalities, builder_class
-from multi_token.modalities.spliced import Spliced
 from multi_token.modalities.towers import EncoderModality
 from multi_token.model import MultimodalLM
 from multi_token.projectors import PROJECTORS, Projector
@@ -105,6 +106,8 @@ def _load_tokenizer(description: ModelDescription) -> PreTrainedTokenizerBase:
     if not any(pretrained.find_file(source, file, revision) for file in _TOKENIZER_FILES):
         raise MultiTokenError(f"{source} has no tokenizer. Add its tokenizer.json, or its tokenizer.model.")
     tokenizer = pretrained.load_part(AutoTokenizer, source, revision, what="a tokenizer")
+    if not tokenizer.eos_token and (tekken := pretrained.find_file(source, "tekken.json", revision)):
+        tokenizer = convert_tekken_tokenizer(str(tekken))  # Mistral's own file names its special tokens elsewhere.
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise MultiTokenError(
             f"The tokenizer of {source} is not built on the tokenizers library. Add a tokenizer.json."
@@ -114,8 +117,6 @@ def _load_tokenizer(description: ModelDescription) -> PreTrainedTokenizerBase:
         raise MultiTokenError(
             f"{source} has no chat template. Use an instruct model, or give a Jinja one with --chat_template."
         )
-    if description.enable_thinking and "enable_thinking" not in str(tokenizer.chat_template):
-        raise MultiTokenError(f"The chat template of {source} has no such switch. Remove --enable_thinking.")
     return switch_thinking_on(tokenizer) if description.enable_thinking else tokenizer
 
 
@@ -126,8 +127,10 @@ def _prompt_builder(
     generation_file = pretrained.find_file(source, "generation_config.json", revision)
     stops = read_json_object(generation_file).get("eos_token_id") if generation_file else None
     stop_ids = [stop for stop in (stops if isinstance(stops, list) else [stops]) if isinstance(stop, int)]
-    if description.prompt_style == "template":
-        return PromptBuilder(tokenizer, modalities, stop_ids)
+    if description.prompt_style != "original":
+        prompt_builder = PromptBuilder(tokenizer, modalities, stop_ids)
+        prompt_builder.renderer.closes_reasoning = description.prompt_style == "template"
+        return prompt_builder
     if pretrained.find_file(source, "tokenizer.json", revision):
         return OriginalPromptBuilder(tokenizer, modalities, stop_ids, None)
     return OriginalPromptBuilder(
@@ -156,13 +159,11 @@ class DescribedModel(MultimodalLM):
         """The model, with every weight frozen."""
         description = resolved.description
         stock = language_model.load_base(description, resolved.config, precision, device)
-        imported = [
-            modality
-            for modality in resolved.processor.modalities.values()
-            if isinstance(modality, Spliced) and description.is_import
-        ]
-        template = resolved.processor.prompt_builder.tokenizer.chat_template
-        expected = [native.ask_stock_model(stock, modality, template) for modality in imported]
+        if precision.storage == "gguf" and (
+            reason := native.needs_more_than_embeddings(resolved.config, resolved.processor)
+        ):
+            raise MultiTokenError(f"llama.cpp cannot run this model: {reason}. Use --backend torch.")
+        expected = list(native.ask_stock_model(stock, resolved.processor)) if description.is_import else []
         lm, base_weights = language_model.take_lm(stock, description)
         del stock  # So that the layers which are quantized below are freed.
         if not description.weights_folder:
@@ -170,6 +171,8 @@ class DescribedModel(MultimodalLM):
         projectors = _build_projectors(lm, resolved, base_weights)
         lm = language_model.finish_lm(lm, description, precision)
         model = cls(lm, projectors, resolved.processor, description, precision)
+        if precision.storage == "plain" and precision.shards == 1 and not model.backbone.takes_ids:
+            native.check_text(model)
         for answer in expected:
             native.check_import(model, answer, exact=precision.bits == 32 and precision.storage != "gguf")
         return model
@@ -251,7 +254,7 @@ class DescribedModel(MultimodalLM):
                 base = language_model.load_base(description, language_model.read_config(description), precision, device)
                 lm, _ = language_model.take_lm(base, description)
                 self.lm = language_model.finish_lm(lm, description, precision)
-                self.config = lm.config
+                self.config, self.backbone = lm.config, Backbone(self.stock_lm)
             elif precision.bits == 32:
                 self.lm.float()
             else:

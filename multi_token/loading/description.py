@@ -26,7 +26,9 @@ from multi_token.modalities.encoder import TunedWeights
 from multi_token.settings.base import Settings
 from multi_token.settings.modalities import ModalitySpec
 
-PromptStyle = Literal["template", "original"]
+# "unclosed" is the template as release 0.2 used it: where the prompt opens reasoning, a plain answer follows at once.
+PromptStyle = Literal["template", "unclosed", "original"]
+NATIVE_OPTIONS = ("processor_options", "frames", "fps")  # They change no weight's shape.
 
 
 def is_adapter_weight(name: str) -> bool:
@@ -110,6 +112,7 @@ class Base(Settings):
     revision: str | None = None
     signature: list[float] | None = None  # A few of its weights, to tell it from another model of the same shape.
     checksum: str | None = None  # Of a part of every tensor, which also tells it from a model tuned from it.
+    native: bool = False  # It runs whole, as its own multimodal class.
     config: dict[str, JsonValue] | None = None  # Takes the place of its own configuration.
 
 
@@ -145,6 +148,11 @@ class ModelDescription:
         return frozenset(spec.name for spec in self.modalities)
 
     @property
+    def native(self) -> frozenset[str]:
+        """The modalities that the base came with. They have no projector of ours to train."""
+        return frozenset(spec.name for spec in self.modalities if spec.builder.startswith("native:"))
+
+    @property
     def described(self) -> frozenset[str]:
         """The modalities that were aligned."""
         return frozenset(spec.name for spec in self.modalities if spec.given().get("projector") == "description")
@@ -154,9 +162,8 @@ class ModelDescription:
 
     def with_requests_of(self, asked: ModalitySpec) -> Self:
         """What a recipe may ask anew of a modality that the model already has."""
-        update = {
-            name: getattr(asked, name) for name in asked.model_fields_set & {"train_encoder", "augment", "max_tiles"}
-        }
+        requests = {"train_encoder", "augment", "max_tiles", *(NATIVE_OPTIONS if asked.name in self.native else ())}
+        update = {name: getattr(asked, name) for name in asked.model_fields_set & requests}
         specs = (spec.model_copy(update=update) if spec.name == asked.name else spec for spec in self.modalities)
         return replace(self, modalities=tuple(specs))
 

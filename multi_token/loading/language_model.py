@@ -21,6 +21,7 @@ from multi_token.loading import hardware, kernels, native
 from multi_token.loading.description import Base, ModelDescription
 from multi_token.loading.hardware import Precision
 from multi_token.modalities import pretrained
+from multi_token.modalities.native import answering_part
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +40,8 @@ def read_config(description: ModelDescription) -> PreTrainedConfig:
                 f"The checkpoint needs a base whose {wrong[0]} is {pinned.get(wrong[0])}, and {name} is not one."
             )
         config = AutoConfig.for_model(**pinned)
+    if description.base.native:
+        return answering_part(config)
     if not native.is_causal(config) and not _is_split(description, config):
         raise MultiTokenError(f"{name} is a {config.model_type} model, not a causal language model such as Llama.")
     return config
@@ -48,9 +51,11 @@ def load_base(
     description: ModelDescription, config: PreTrainedConfig, precision: Precision, device: torch.device
 ) -> PreTrainedModel:
     """The frozen base as it was published: a language model, or a native model that holds one."""
-    loader = AutoModelForMultimodalLM if _is_split(description, config) else AutoModelForCausalLM
+    is_multimodal = description.base.native or _is_split(description, config)
+    loader = AutoModelForMultimodalLM if is_multimodal else AutoModelForCausalLM
     with torch.device("meta"):
         empty = loader.from_config(config.__class__.from_dict(config.to_dict()))
+    beside = native.parts_beside_lm(empty) if is_multimodal else {}
     # Read as they were published, weights are only mapped from their files, until each is quantized or sharded.
     is_quantized_later = precision.storage == "gguf" or (precision.storage == "kernels" and precision.bits < 32)
     is_converted_later = is_quantized_later or precision.shards > 1
@@ -65,11 +70,12 @@ def load_base(
             load_in_8bit=precision.bits == 8,
             bnb_4bit_quant_type="nf4",
             bnb_4bit_compute_dtype=precision.dtype,
-            llm_int8_skip_modules=["lm_head", *(f"model.{name}" for name in native.PROJECTOR_MODULES)],
+            llm_int8_skip_modules=["lm_head", *beside],
         )
     (name, revision), what = description.weights_source, "a language model"
     model, report = pretrained.load_part(loader, name, revision, what=what, output_loading_info=True, **options)
-    pretrained.refuse_missing(report["missing_keys"], name, what)
+    unsaved = tuple(beside) if description.weights_folder else ()  # Only its language model was trained.
+    pretrained.refuse_missing([key for key in report["missing_keys"] if not key.startswith(unsaved)], name, what)
     compat.limit_repacking(model, training=precision.trainable)
     if len({weight.device for weight in model.parameters()}) > 1:
         model.base_model.register_forward_hook(functools.partial(_back_to, model.device))
@@ -83,16 +89,18 @@ def _back_to(first_card: torch.device, _: nn.Module, __: object, output: BaseMod
 
 def take_lm(base: PreTrainedModel, description: ModelDescription) -> tuple[PreTrainedModel, dict[str, Tensor]]:
     """The LM without its adapter, and the base's own projector if it has one."""
+    if description.base.native:
+        return native.without_towers(base), {}
     if not _is_split(description, base.config):
         return base, {}
-    return native.split_model(base, min(description.base_projectors, default="image"))
+    return native.causal_lm_of(base), native.split_projector(base, min(description.base_projectors, default="image"))
 
 
 def finish_lm(lm: PreTrainedModel, description: ModelDescription, precision: Precision) -> PreTrainedModel:
     """Puts the adapter on, merges it, and narrows the weights, as far as each is asked for."""
     lm = description.adapter.attach_to(lm) if description.adapter else lm
     if precision.convert:
-        return precision.convert(lm, description)
+        return precision.convert(native.as_plain_lm(lm), description)
     if precision.storage != "kernels":
         return lm.merge_and_unload() if description.adapter and precision.merge_adapter else lm
     try:
@@ -129,6 +137,6 @@ def checked_base(lm: PreTrainedModel, description: ModelDescription) -> Base:
 
 
 def _is_split(description: ModelDescription, config: PreTrainedConfig) -> bool:
-    """Some native models also load as plain language models, and are used so unless their own sense is wanted."""
+    """Whether only a native model's language model is run, as in every checkpoint of release 0.2."""
     wants_its_modality = any(spec.builder.startswith("spliced:") for spec in description.modalities)
     return native.is_native_model(config) and (wants_its_modality or not native.is_causal(config))

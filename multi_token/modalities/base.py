@@ -76,6 +76,7 @@ class Modality(ABC, Generic[Decoded]):
     frames: int = 8  # For video.
     worth_caching: bool = True
     transcribes: bool = False
+    encoder_of: str | None = None  # Another modality, whose encoder it runs.
     learns_from_scratch: ClassVar[bool] = False  # Its modules start at random, and so always learn with its projector.
 
     def __init__(self, settings: ModalitySettings, device: torch.device) -> None:
@@ -140,6 +141,10 @@ class Modality(ABC, Generic[Decoded]):
 
     def meet(self, modalities: Mapping[str, "Modality"]) -> None:
         """Called with all of a model's modalities, once they are built."""
+
+    def among(self, count: int) -> Self:
+        """Itself, or a twin that decodes an item as it must be in a prompt with so many of its items."""
+        return self
 
     def companions(self, content: object) -> list[str]:
         """Other modalities that take the same content, and whose tokens follow."""

@@ -41,10 +41,19 @@ class Encoder(compat.FollowsDevice):
         self.saves_memory = False
         self.half_dtype: torch.dtype | None = None  # What it computes in, off a CPU.
         self._counter: list[Encoder] = []  # A list keeps it out of the tree.
+        self._holder: list[Encoder] = []
 
     @property
     def learns(self) -> bool:
-        return bool(self.networks)
+        return bool(self.holder.networks)
+
+    @property
+    def holder(self) -> "Encoder":
+        """The one that holds its weights, which is itself unless modalities share an encoder."""
+        return self._holder[0] if self._holder else self
+
+    def share(self, holder: "Encoder") -> None:
+        self._holder = [holder]
 
     @property
     def dtype(self) -> torch.dtype:
@@ -77,6 +86,8 @@ class Encoder(compat.FollowsDevice):
 
     def check_can_learn(self) -> None:
         name = self.modality.settings.name
+        if holder := self.modality.encoder_of:
+            raise MultiTokenError(f"{name} shares the encoder of {holder}. Give train_encoder to {holder}.")
         if not list(self.all_networks().parameters()):
             raise MultiTokenError(
                 f"The modality {name} has no encoder with weights to train. Remove its train_encoder."
@@ -156,7 +167,7 @@ class Encoder(compat.FollowsDevice):
         else:
             outputs = self.modality.encode(inputs)
         features = [_as_rows(output) for output in outputs]
-        if not features[0].requires_grad and any(weight.requires_grad for weight in self.parameters()):
+        if not features[0].requires_grad and any(weight.requires_grad for weight in self.holder.parameters()):
             raise MultiTokenError(
                 f"The encoder of {self.modality.settings.name} cannot learn, because its encode gives no gradients. "
                 "Take no_grad, detach and NumPy out of it."

@@ -14,7 +14,7 @@ import torch
 from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, RepositoryNotFoundError
 from safetensors import safe_open
-from transformers import AutoTokenizer
+from transformers import AutoProcessor, AutoTokenizer
 
 from multi_token.errors import MultiTokenError, summary
 
@@ -148,7 +148,10 @@ def load_part(loader: Loader[Part], name: str, revision: str | None, *, what: st
     """`loader.from_pretrained`, never running code from the repository."""
     for file in _OPTIONAL_FILES.get(getattr(loader, "__name__", ""), ()):
         find_file(name, file, revision)  # transformers would take an outage for its absence.
-    if loader is AutoTokenizer:  # With mistral_common installed it would give a tokenizer of another kind.
+    if loader in (
+        AutoTokenizer,
+        AutoProcessor,
+    ):  # With mistral_common installed it would give a tokenizer of another kind.
         options["mistral_format"] = False
     try:
         with quiet_library():

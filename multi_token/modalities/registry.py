@@ -35,9 +35,12 @@ _BUILT_IN: dict[str, tuple[str, Mapping[str, object]]] = {
     "document_gte": ("document:Document", _GTE),
     "document_gte_x16": ("document:Document", {**_GTE, "tokens": 32}),
     "imagebind": ("imagebind:ImageBind", {}),
-    # For native models that transformers has, whose importer gives every setting.
-    "spliced:image": ("spliced:SplicedImage", {}),
-    "spliced:audio": ("spliced:SplicedAudio", {}),
+    # For native models, whose importer gives every setting.
+    "native:image": ("native:NativeImage", {}),
+    "native:video": ("native:NativeVideo", {}),
+    "native:audio": ("native:NativeAudio", {}),
+    "spliced:image": ("native:SplicedImage", {}),
+    "spliced:audio": ("native:SplicedAudio", {}),
     # For checkpoints of sshh12/multi_token, whose importer gives every setting.
     "original:clip": ("original:OpaquePicture", {}),
     "original:imagebind": ("original:OpaqueImageBind", {}),
@@ -150,7 +153,9 @@ def build_modalities(
                 f"Two modalities have the {field} {repeated[0]}. Give each its own name, placeholder and data_key "
                 "under `modalities:` in a --config file."
             )
-    if (max_tiles or 1) > 1 and not any(getattr(modality.settings, "max_tiles", 1) > 1 for modality in modalities):
+    if (max_tiles or 1) > 1 and not any(
+        (getattr(modality.settings, "max_tiles", 1) or 1) > 1 for modality in modalities
+    ):
         raise MultiTokenError("No modality of this model cuts pictures into tiles. Remove --max_tiles.")
     by_name = {modality.settings.name: modality for modality in modalities}
     for modality in modalities:

@@ -140,12 +140,14 @@ class EncoderModality(Modality[Decoded]):
         tower = self.load_chosen(loader, lambda model: find_tower(model, inputs, self.settings.tower))
         return callable_tower(tower).eval()
 
-    def load_chosen(self, loader: pretrained.Loader, choose: Callable[[PreTrainedModel], str]) -> PreTrainedModel:
+    def load_chosen(
+        self, loader: pretrained.Loader, choose: Callable[[PreTrainedModel], str], **options: object
+    ) -> PreTrainedModel:
         """The frozen float32 part of the model whose dotted path `choose` gives."""
         source = str(self.settings.encoder)
         what = f"an encoder for {self.settings.builder}"
         model, report = pretrained.load_part(
-            loader, source, self.settings.revision, what=what, output_loading_info=True
+            loader, source, self.settings.revision, what=what, output_loading_info=True, **options
         )
         path = choose(model)
         missing = [key for key in report["missing_keys"] if key.startswith(f"{path}." if path else "")]

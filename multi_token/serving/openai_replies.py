@@ -1,15 +1,16 @@
 """Answers in the shapes of OpenAI's chat completions, whole or streamed."""
 
 import json
-import re
 import secrets
 import time
 import uuid
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from multi_token.inference.answer_text import certain_end
 from multi_token.inference.completion import Completion, TokenScore, Update
-from multi_token.inference.structured import CallForm, call_form, token_table
+from multi_token.inference.structured import token_table
+from multi_token.inference.tool_calls import Call, CallForm, Schema, call_form, read_calls
 from multi_token.inputs.conversation import END_THINK, THINK
 from multi_token.inputs.template import PromptBuilder
 from multi_token.serving.errors import explain
@@ -21,21 +22,27 @@ class ChatReply:
     def __init__(self, model: str, prompt_builder: PromptBuilder, request: Request, answers: Answers) -> None:
         self.request, self.answers, self.prompt_builder = request, answers, prompt_builder
         self.header = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
-        form, names = (call_form(prompt_builder), request.tools.schemas) if request.tools else (None, {})
-        opens_reasoning = prompt_builder.renderer.opens_reasoning and (
-            bool(request.tools) or request.options.required_schema is None
-        )
-        self.readers = {
-            completion: AnswerReader(
-                in_reasoning=opens_reasoning and not completion.prompt.settled_answer, form=form, names=names
+        self.readers: dict[Completion, AnswerReader] = {}
+
+    def _read(self, update: Update) -> "Parts":
+        completion, tools = update.completion, self.request.tools
+        if completion not in self.readers:
+            if not update.text and not update.finish_reason:
+                return Parts()
+            may_reason = not completion.prompt.settled_answer and (
+                tools or self.request.options.required_schema is None
             )
-            for completion in answers.completions
-        }
+            self.readers[completion] = AnswerReader(
+                in_reasoning=bool(may_reason) and completion.stream.starts_in_reasoning,
+                form=call_form(self.prompt_builder) if tools else None,
+                schemas=tools.schemas if tools else {},
+            )
+        return self.readers[completion].add(update.text, update.finish_reason)
 
     def whole(self) -> dict[str, object]:
         scores: dict[Completion, list[TokenScore]] = {completion: [] for completion in self.answers.completions}
         for update in self.answers.updates:
-            self.readers[update.completion].add(update.text, update.finish_reason)
+            self._read(update)
             scores[update.completion] += [update.score] if update.score else []
         choices = [
             {
@@ -48,7 +55,9 @@ class ChatReply:
                 "logprobs": self._logprobs(scores[completion]),
                 "finish_reason": self._finish_reason(completion),
             }
-            for index, (completion, reader) in enumerate(self.readers.items())
+            for index, (completion, reader) in enumerate(
+                (completion, self.readers[completion]) for completion in scores
+            )
         ]
         return {
             **self.header,
@@ -64,7 +73,7 @@ class ChatReply:
                 yield self._chunk(index, {"role": "assistant", "content": ""})
             for update in updates:
                 index = self.answers.completions.index(update.completion)
-                delta = _fields(self.readers[update.completion].add(update.text, update.finish_reason), numbered=True)
+                delta = _fields(self._read(update), numbered=True)
                 if delta or update.score:
                     yield self._chunk(index, delta or {"content": ""}, [update.score] if update.score else [])
                 if update.finish_reason:
@@ -118,12 +127,6 @@ class ChatReply:
         return {"token": raw.decode(errors="replace"), "logprob": max(logprob, -9999.0), "bytes": list(raw)}
 
 
-@dataclass(frozen=True)
-class Call:
-    name: str
-    arguments: str  # JSON, unless the answer was cut.
-
-
 @dataclass
 class Parts:
     reasoning: str = ""
@@ -134,8 +137,8 @@ class Parts:
 class AnswerReader:
     """`add` gives what is new, and holds back what may prove to be a tag. Calls come at the end."""
 
-    def __init__(self, *, in_reasoning: bool, form: CallForm | None = None, names: Collection[str] = ()) -> None:
-        self.form, self.names, self.was_opened_by_prompt = form, names, in_reasoning
+    def __init__(self, *, in_reasoning: bool, form: CallForm | None, schemas: Mapping[str, Schema]) -> None:
+        self.form, self.schemas, self.was_opened_by_prompt = form, schemas, in_reasoning
         self.whole = Parts()
         self._in_reasoning, self._in_calls, self._has_begun = in_reasoning, False, False
         self._held = ""
@@ -163,14 +166,14 @@ class AnswerReader:
                 self._trigger(), is_first=not self.whole.content, is_last=is_last
             )
             self.whole.content += new.content
-        if self._in_calls and is_last:
-            self.whole.calls = new.calls = self._calls()
+        if self.form and self._in_calls and is_last:
+            self.whole.calls = new.calls = read_calls(self._held, self.form, self.schemas)
         return new
 
     def _trigger(self) -> str | None:
         if self.form is None or self.form.tag:
             return self.form.tag if self.form else None
-        opening, start = self.form.opening, self._held.lstrip()
+        opening, start = self.form.opening.lstrip(), self._held.lstrip()
         return opening if not self.whole.content and opening.startswith(start[: len(opening)]) else None
 
     def _take_until(self, tag: str | None, *, is_first: bool, is_last: bool) -> tuple[str, bool]:
@@ -180,22 +183,10 @@ class AnswerReader:
         if tag and tag in held:
             end, has_come = held.index(tag), True
         elif tag and not is_last:
-            end = next((start for start in range(max(0, end - len(tag)), end) if tag.startswith(held[start:])), end)
+            end = certain_end(held, [tag])
         taken = held[:end].rstrip()
         self._held = held[end if has_come else len(taken) :]
         return taken, has_come
-
-    def _calls(self) -> list[Call]:
-        assert self.form
-        start = re.compile(f"({'|'.join(map(re.escape, self.names))}){re.escape(self.form.middle)}")
-        text, position, calls = self._held, len(self.form.opening), []
-        while match := start.search(text, position):
-            try:
-                position = json.JSONDecoder().raw_decode(text, match.end())[1]
-            except (ValueError, RecursionError):
-                position = len(text)
-            calls.append(Call(match[1], text[match.end() : position]))
-        return calls
 
 
 def _fields(parts: Parts, *, numbered: bool = False) -> dict[str, object]:

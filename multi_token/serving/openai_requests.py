@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field, JsonValue
 
 from multi_token.errors import InputError, quoted, suggestion
-from multi_token.inference.structured import ToolUse
+from multi_token.inference.tool_calls import ToolUse
 from multi_token.inputs.conversation import require_question
 from multi_token.inputs.messages import parse_conversation
 from multi_token.inputs.processor import Processor

@@ -9,7 +9,7 @@ from flask import request
 from werkzeug.exceptions import RequestEntityTooLarge
 
 from multi_token.errors import InputError, TooLargeError, quoted
-from multi_token.inference.structured import ToolUse
+from multi_token.inference.tool_calls import ToolUse
 from multi_token.inputs.conversation import Conversation, items_of, require_question
 from multi_token.inputs.messages import parse_conversation
 from multi_token.inputs.processor import Processor

@@ -13,7 +13,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from multi_token.errors import InputError, TooLargeError, quoted, suggestion
 from multi_token.inference.completion import Completion, Update
 from multi_token.inference.frontend import EngineFrontend
-from multi_token.inference.structured import kept_special_tokens
+from multi_token.inference.tool_calls import kept_special_tokens
 from multi_token.inputs.conversation import items_of
 from multi_token.inputs.prompt import Prompt
 from multi_token.media.source import Access

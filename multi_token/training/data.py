@@ -7,6 +7,7 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import date
 from pathlib import Path
 
 from transformers import TrainingArguments
@@ -50,8 +51,9 @@ class Defaults:
     fits_labels: bool = True
     learns_end_token: bool = True
     follows_reasoning: bool = True  # Rows that reason switch on the template's generation prompt to reason.
-    published_tiles: bool = True
+    native_models: bool = True  # Or else a published model is taken apart, as the run's saves describe it.
     chooses_objective: bool = True  # And turns on the transcript of open speech.
+    day: str | None = field(default_factory=lambda: date.today().isoformat())  # What the chat template prints.
     objective_flags: Mapping[str, object] = field(default_factory=dict)
 
 
@@ -209,6 +211,8 @@ def open_datasets(
     found = survey(training)
     if settings.target or not defaults.fits_labels:
         found = replace(found, labelled=frozenset())
+    if defaults.day and description.prompt_style != "original":
+        processor = processor.on_day(date.fromisoformat(defaults.day))
     may_reason = defaults.follows_reasoning and "enable_thinking" not in settings.model_fields_set
     if found.reasons and may_reason and processor.prompt_builder.renderer.forbids_thinking:
         logger.info("The answers have reasoning, so the chat template's cue to reason is switched on.")

@@ -27,7 +27,6 @@ from multi_token.loading.builder import ResolvedModel
 from multi_token.loading.description import ModelDescription
 from multi_token.modalities.base import Modality
 from multi_token.projectors import ProjectorSettings
-from multi_token.settings.modalities import ModalitySpec
 from multi_token.settings.text import read_json_object
 from multi_token.training.data import Defaults, RunData
 from multi_token.training.sampling import CheckedRows
@@ -43,11 +42,17 @@ def defaults_of(saved: Mapping[str, object]) -> Defaults:
         fits_labels=bool(saved.get("fits_labels")),
         learns_end_token=False,
         follows_reasoning=False,
-        published_tiles=False,
+        native_models=False,
         chooses_objective=False,
+        day=None,
         objective_flags={"dpo_sft_weight": 0.0},
     )
-    return replace(older, **stored) if isinstance(stored := saved.get("defaults"), dict) else older
+    stored = saved.get("defaults")
+    return (
+        replace(older, **{key: stored[key] for key in vars(older) if key in stored})
+        if isinstance(stored, dict)
+        else older
+    )
 
 
 def in_present_terms(saved: Mapping[str, JsonValue]) -> Values:
@@ -99,17 +104,34 @@ def half_moved_files(folder: Path, saves: list[Path]) -> list[str]:
     return [*copies, CARD, LOSS_PLOT, TRAINER_STATE, WEIGHTS_FOLDER] if copies else []
 
 
-def with_one_tile(description: ModelDescription) -> ModelDescription:
-    """Up to release 0.2 a published model saw a picture as one tile."""
-    specs = [
-        ModalitySpec.parse(
-            {key: value for key, value in spec.model_dump(exclude_unset=True).items() if key != "max_tiles"}
-        )
-        if description.is_import and spec.name in description.base_projectors
-        else spec
-        for spec in description.modalities
-    ]
-    return replace(description, modalities=tuple(specs))
+def as_begun(description: ModelDescription, defaults: Defaults, save: Path) -> ModelDescription:
+    """The model that a stored run started from."""
+    if not defaults.follows_reasoning and description.prompt_style == "template":
+        description = replace(description, prompt_style="unclosed")
+    return _taken_apart(description, save) if description.is_import and not defaults.native_models else description
+
+
+def _taken_apart(description: ModelDescription, save: Path) -> ModelDescription:
+    """Up to release 0.2 a native model was split into an encoder, a projector and an LM, or was only an LM."""
+    asked, specs, own = {spec.name: spec for spec in description.modalities}, [], set()
+    for spec in read_manifest(save / MANIFEST).modalities:
+        if spec.name in asked and spec.name not in description.native:
+            specs.append(asked[spec.name])
+            continue
+        requests = asked[spec.name].model_fields_set & {"train_encoder", "augment"} if spec.name in asked else ()
+        specs.append(spec.model_copy(update={name: getattr(asked[spec.name], name) for name in requests}))
+        if spec.given().get("template_part"):
+            own.add(spec.name)
+            specs[-1] = specs[-1].model_copy(update={"encoder": description.base.name})
+    return replace(
+        description,
+        base=description.base.model_copy(update={"native": False}),
+        modalities=tuple(specs),
+        base_projectors=frozenset(own),
+        untrained=frozenset(spec.name for spec in specs) - own,
+        chat_template=(save / "chat_template.jinja").read_text(encoding="utf-8"),
+        is_import=False,
+    )
 
 
 def has_same_modalities(checkpoint: Path, resolved: ResolvedModel) -> bool:

@@ -67,16 +67,23 @@ class Run:
 
 def prepare_run(config: TrainConfig, model: DescribedModel | None, folder: RunFolder) -> Run:
     """A run that is resumed goes on with the defaults that it began with."""
-    defaults = folder.stored_defaults()
-    run = _prepare(config, model, folder, defaults)
+    defaults, save = folder.stored_defaults()
+    description = _describe(config, model)
+    as_begun = migrations.as_begun(description, defaults, save) if save and not model else description
+    run = _prepare(config, model, as_begun, folder, defaults)
     resume = folder.resume_point(run.fingerprint)
     if not resume and defaults != Defaults():  # The stored run is being replaced.
-        run = _prepare(config, model, folder, Defaults())
+        run = _prepare(config, model, description, folder, Defaults())
     return replace(run, resume=resume)
 
 
-def _prepare(config: TrainConfig, model: DescribedModel | None, folder: RunFolder, defaults: Defaults) -> Run:
-    description = _describe(config, model, defaults)
+def _prepare(
+    config: TrainConfig,
+    model: DescribedModel | None,
+    description: ModelDescription,
+    folder: RunFolder,
+    defaults: Defaults,
+) -> Run:
     arguments = build_arguments(config, folder.path, learning_rate=0)  # For the device. The rows decide the rest.
     unset_hf_deepspeed_config()  # Under ZeRO-3 transformers would shard whatever it loads, encoders included.
     set_seed(arguments.seed)  # For an encoder that starts at random.
@@ -136,12 +143,8 @@ def _open(
     return config, objective, parts, datasets
 
 
-def _describe(config: TrainConfig, model: DescribedModel | None, defaults: Defaults) -> ModelDescription:
-    settings = config.settings
-    description = model.describe() if model else fit_to_target(describe_new_model(settings), settings.target)
-    if not defaults.published_tiles and settings.target != "llama.cpp":
-        return migrations.with_one_tile(description)
-    return description
+def _describe(config: TrainConfig, model: DescribedModel | None) -> ModelDescription:
+    return model.describe() if model else fit_to_target(describe_new_model(config.settings), config.settings.target)
 
 
 def _resolve(
@@ -189,7 +192,7 @@ def check_data(config: TrainConfig, model: DescribedModel | None, settings: Chec
     is_ours = starts_with(b'{\n  "rows": ', holding=b'"good": ')
     with claim_file(settings.output_json, is_ours) if settings.output_json else contextlib.nullcontext() as output:
         config = config_for(model, config) if model else config
-        resolved = _resolve(config, model, _describe(config, model, Defaults()), hardware.choose_device())
+        resolved = _resolve(config, model, _describe(config, model), hardware.choose_device())
         config, _, _, datasets = _open(config, resolved, Defaults())
         for inputs in _inputs(config, datasets, media=True) if output else ():
             cast(OutputFile, output).spare(inputs)

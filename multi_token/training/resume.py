@@ -245,13 +245,13 @@ class RunFolder:
     def _unfinished_saves(self) -> list[Path]:
         return saved_checkpoints(self.path) if self.lengthens or not self._has_finished else []
 
-    def stored_defaults(self) -> Defaults:
-        """Those of the run that would be resumed, or else today's."""
+    def stored_defaults(self) -> tuple[Defaults, Path | None]:
+        """Those of the run that would be resumed, with the save that holds them, or else today's."""
         unfinished = [] if self.asked.lower() == "false" else self._unfinished_saves()
         for save in [Path(self.asked), *reversed(unfinished)]:
             with contextlib.suppress(MultiTokenError, OSError):
-                return defaults_of(read_json_object(save / RUN_SETTINGS))
-        return Defaults()
+                return defaults_of(read_json_object(save / RUN_SETTINGS)), save
+        return Defaults(), None
 
     def resume_point(self, fingerprint: RunFingerprint) -> Path | None:
         """The save to go on from. Refuses if the run would have to remove what is not ours."""

@@ -12,6 +12,7 @@ from transformers import TrainerState, set_seed
 from transformers.integrations.deepspeed import set_hf_deepspeed_config
 
 from multi_token import compat
+from multi_token.backbone import text_model_of
 from multi_token.errors import MultiTokenError, TrainingInterrupted, is_out_of_memory, summary
 from multi_token.loading import hardware
 from multi_token.loading.builder import DescribedModel
@@ -24,7 +25,6 @@ from multi_token.training.preparation import Run, config_for, prepare_run
 from multi_token.training.resume import RunFolder, claim_run_folder
 from multi_token.training.trainable import (
     make_trainable,
-    text_model_of,
     with_end_token,
 )
 from multi_token.training.trainer import MultimodalTrainer

@@ -13,11 +13,13 @@ from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft
 from torch import nn
 from transformers import Conv1D, PreTrainedConfig, PreTrainedModel, TrainingArguments
 
+from multi_token.backbone import text_model_of
 from multi_token.errors import MultiTokenError
 from multi_token.loading.builder import ResolvedModel
 from multi_token.loading.description import Adapter, ModelDescription, is_adapter_weight, is_token_row
+from multi_token.loading.native import parts_beside_lm
 from multi_token.modalities.encoder import Encoder, Tuning
-from multi_token.modalities.spliced import language_model_path
+from multi_token.modalities.native import Native, language_model_path
 from multi_token.model import MultimodalLM
 from multi_token.settings.training import TrainSettings
 from multi_token.training.config import TrainConfig
@@ -79,6 +81,10 @@ def with_encoders(
         raise MultiTokenError(
             "No modality that learns in this run has an encoder with weights. Remove --train_encoder."
         )
+    if parts.lm == "frozen" and parts.projectors and parts.projectors <= description.native and not learning:
+        raise MultiTokenError(
+            "Nothing would learn: a native model's connector learns with its tower. Add --train_encoder lora."
+        )
     return replace(parts, encoders=learning, projectors=parts.projectors | learning.keys())
 
 
@@ -126,11 +132,6 @@ def with_end_token(parts: TrainableParts, model: MultimodalLM) -> TrainableParts
     return replace(parts, end_token=True)
 
 
-def text_model_of(lm: PreTrainedModel) -> nn.Module:
-    """The LM itself, or the part that runs of one such as Gemma 3, which comes with a vision tower."""
-    return lm if lm.config.get_text_config() is lm.config else lm.get_submodule(language_model_path(lm))
-
-
 def make_trainable(model: MultimodalLM, parts: TrainableParts, settings: TrainSettings, resume: Path | None) -> None:
     """Adds or merges the adapter, and leaves exactly these parts requiring gradients."""
     present = Adapter.on(model.lm)
@@ -157,7 +158,20 @@ def _lora_config(model: MultimodalLM, settings: TrainSettings, resume: Path | No
     if text_model_of(lm) is not lm:  # A run goes on with the layers that it began with.
         outside = rf"(?!{re.escape(language_model_path(lm))}\.).*"
         config.exclude_modules = Adapter.read(resume).config.exclude_modules if resume else outside
+        if config.target_modules == "all-linear" and (experts := _expert_weights(lm)):
+            if config.lora_dropout or config.use_dora:
+                raise MultiTokenError(
+                    "LoRA on a mixture's experts takes neither dropout nor DoRA. "
+                    "Remove that flag, or name other layers with --lora_target_modules."
+                )
+            config.target_parameters = experts
     return config
+
+
+def _expert_weights(lm: PreTrainedModel) -> list[str]:
+    """A mixture holds each matrix of all its experts as one parameter, which is no linear layer."""
+    names = (name.split(".")[-2:] for name, weight in lm.named_parameters() if weight.ndim == 3)
+    return sorted({".".join(name) for name in names if name[0] == "experts"})
 
 
 def _end_token_rows(model: MultimodalLM) -> dict[str, list[int]]:
@@ -202,9 +216,13 @@ def _lora_targets(lm: PreTrainedModel, asked: list[str]) -> list[str] | str:
 
 
 def set_learning(model: MultimodalLM, parts: TrainableParts) -> None:
+    is_native = any(isinstance(modality, Native) for modality in model.processor.modalities.values())
+    beside = parts_beside_lm(model.stock_lm).values() if is_native and model.backbone.takes_ids else ()
     for name, weight in model.lm.named_parameters():
         in_adapter = is_adapter_weight(name) if parts.lm == "lora" else parts.end_token and is_token_row(name)
         weight.requires_grad = parts.lm == "full" or in_adapter
+    for part in beside:  # The modalities' copy is the one that counts.
+        part.requires_grad_(False)
     for name, projector in model.named_projectors().items():
         projector.requires_grad_(name in parts.projectors)
     for name, encoder in model.processor.encoders.items():
@@ -218,7 +236,7 @@ def parts_to_go_on(description: ModelDescription) -> TrainableParts:
     if new := description.untrained:
         return TrainableParts("frozen", new, new)
     stored = description.modality_names - description.base_projectors or description.modality_names
-    stored -= description.described
+    stored -= description.described | (description.native - description.tuned_encoders.keys())
     if description.adapter:
         return TrainableParts("lora", stored, new)
     return TrainableParts("full" if description.weights_folder else "frozen", stored, new)

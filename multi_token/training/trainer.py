@@ -237,7 +237,7 @@ class MultimodalTrainer(compat.TrainerHooks, Trainer):
             lm = self.multimodal.lm
             saved = type(lm).from_pretrained(folder / WEIGHTS_FOLDER, dtype=lm.dtype).state_dict()
             if not self.is_fsdp_enabled:
-                lm.load_state_dict(saved)
+                lm.load_state_dict({name: saved[name] for name in lm.state_dict()})
             for name, weight in lm.named_parameters() if self.is_fsdp_enabled else ():
                 weight.data = saved[name]  # Only mapped from its file, until it is sharded.
 

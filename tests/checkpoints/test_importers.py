@@ -1,6 +1,5 @@
 """The original's checkpoints, and transformers' own vision models."""
 
-import functools
 import json
 import shutil
 
@@ -327,26 +326,3 @@ def test_a_model_that_only_splices_is_imported_with_its_logits_and_can_be_tuned(
     rows = [tiny.row(f"What is {own.placeholder}?", "red", **{own.data_key: [item]})]
     multi_token.train(tmp_path / "stock", rows, max_steps=20, learning_rate=1e-2, output_dir=tmp_path / "tuned")
     assert multi_token.load(tmp_path / "tuned").predict([question])[0].text == "red"
-
-
-def test_an_import_whose_logits_differ_is_refused(tmp_path, monkeypatch):
-    save_finished_model("vipllava", tmp_path)
-    forward = tf.VipLlavaForConditionalGeneration.forward
-
-    @functools.wraps(forward)
-    def with_other_positions(self, input_ids, **inputs):
-        return forward(self, input_ids, position_ids=(input_ids != self.config.image_token_id).cumsum(1), **inputs)
-
-    monkeypatch.setattr(tf.VipLlavaForConditionalGeneration, "forward", with_other_positions)
-    with pytest.raises(MultiTokenError, match="logits differ from the stock model's"):
-        multi_token.load(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("family", "reason"),
-    [("qwen2_vl", "positions"), ("qwen2_5_vl", "positions"), ("qwen3_vl", "positions"), ("gemma3", "attention")],
-)
-def test_a_model_that_does_more_than_splice_is_refused_by_name(tmp_path, family, reason):
-    tf.AutoConfig.for_model(family).save_pretrained(tmp_path)
-    with pytest.raises(MultiTokenError, match=f"is a {family} model, which cannot be imported: it changes {reason}"):
-        multi_token.load(tmp_path)

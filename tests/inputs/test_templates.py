@@ -2,6 +2,7 @@
 
 import datetime
 import random
+import re
 import shutil
 
 import pytest
@@ -69,7 +70,7 @@ def test_each_answer_is_learned_after_the_prompt_that_the_server_builds(tmp_path
             assert end in model.processor.prompt_builder.stop_ids and not model.processor.prompt_builder.stop_ids & set(
                 body
             )
-            wanted = [turn.get("reasoning_content", ""), *turn.get("content", "look").removeprefix("<think>").split()]
+            wanted = [turn.get("reasoning_content", ""), *re.sub("</?think>", "", turn.get("content", "look")).split()]
             assert all(part in model.tokenizer.decode(body) for part in wanted), (row, index)
 
 
@@ -147,9 +148,9 @@ def test_what_a_template_drops_is_refused(lm, family, turn, message):
         shown(lm, TEMPLATES[family], row)[0].enforce(0)
 
 
-def test_a_run_with_todays_date_in_its_prompt_resumes_after_midnight(recipe, tmp_path, monkeypatch):
+def test_a_run_keeps_the_date_of_its_first_day_when_it_is_resumed_and_served(recipe, tmp_path, monkeypatch):
     flags = {**recipe, "chat_template": TEMPLATES["llama 3.2"], "save_steps": 2, "output_dir": tmp_path}
-    multi_token.train(**flags)
+    learned = tiny.prompt_of(multi_token.train(**flags).model, tiny.row("?")).ids
     tiny.unfinish(tmp_path, 2)
 
     class Later(datetime.datetime):
@@ -157,10 +158,15 @@ def test_a_run_with_todays_date_in_its_prompt_resumes_after_midnight(recipe, tmp
         def now(cls):
             return cls(2099, 1, 1)
 
+        @classmethod
+        def today(cls):
+            return datetime.date(2099, 1, 1)
+
     monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", Later)
+    monkeypatch.setattr("multi_token.training.data.date", Later)
     steps = count_steps(monkeypatch)
-    model = multi_token.train(**flags).model
-    assert (steps, "2099" in model.tokenizer.decode(tiny.prompt_of(model, tiny.row("?")).ids)) == ([2, 3], True)
+    model = multi_token.load(multi_token.train(**flags).output_dir)
+    assert (steps, tiny.prompt_of(model, tiny.row("?")).ids) == ([2, 3], learned)
 
 
 @pytest.mark.parametrize(("flags", "tied"), [({}, False), ({"pretrain_projectors": True}, False), ({}, True)])

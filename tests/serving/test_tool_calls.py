@@ -13,7 +13,7 @@ from serving_tools import CHAT, RED, ask, client_of, post, running
 
 import multi_token
 from multi_token.inference import structured
-from multi_token.inference.structured import CallForm
+from multi_token.inference.tool_calls import CallForm
 from multi_token.serving.openai_replies import AnswerReader, Call, Parts
 
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "北京"]}}, "required": ["city"]}
@@ -121,7 +121,7 @@ def test_a_random_model_still_honours_required_and_a_named_tool(base, form):
             assert calls_of(complete(server, question, tool_choice=CLOCK, seed=seed, **options)) == [("clock", {})]
         assert not calls_of(complete(server, question, tool_choice="none", **options))
         if form == "not JSON":
-            with pytest.raises(openai.BadRequestError, match="other than JSON"):
+            with pytest.raises(openai.BadRequestError, match="cannot be read"):
                 complete(server, question, **options)
 
 
@@ -163,7 +163,7 @@ def test_an_answer_is_read_alike_however_it_is_cut_into_pieces(text, cued, form,
     for _ in range(50):
         cuts, reader = (
             sorted(chooser.choices(range(len(text)), k=chooser.randint(0, 12))),
-            AnswerReader(in_reasoning=cued, form=form, names=["get", "forget"]),
+            AnswerReader(in_reasoning=cued, form=form, schemas={"get": {}, "forget": {}}),
         )
         pieces = [reader.add(text[start:end]) for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
         pieces.append(reader.add("", "stop"))

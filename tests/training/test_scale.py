@@ -167,6 +167,7 @@ def test_a_machine_with_two_gpus_trains_on_one(recipe, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    monkeypatch.setattr("multi_token.loading.hardware.choose_device", lambda _: torch.device("cuda"))
     assert tf.TrainingArguments(tmp_path).n_gpu == 2
     arguments = build_arguments(read_config({**recipe, "bits": 32, "use_cpu": False}), tmp_path, learning_rate=1e-3)
     assert (arguments.n_gpu, arguments.train_batch_size) == (1, recipe["per_device_train_batch_size"])

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import defaultdict
 
 import torch
 
@@ -10,6 +11,7 @@ from multi_token.inference.block_manager import BLOCK_SIZE, BlockManager
 from multi_token.inference.completion import Completion
 from multi_token.inference.engine import Engine, sample_and_verify
 from multi_token.inference.model_runner import ModelRunner, SequenceInput
+from multi_token.inference.recurrent import RecurrentState
 from multi_token.inference.scheduler import Scheduler, Sequence, Step
 from multi_token.inputs.prompt import Span
 from multi_token.loading import hardware
@@ -27,7 +29,9 @@ class BatchingEngine(Engine):
         block_bytes = self.store.bytes_per_block()
         budget = settings.kv_cache_mb * 1e6 if settings.kv_cache_mb else _half_of_free_memory(runner)
         self.capacity = int(budget // block_bytes)
-        self.max_idle = int(settings.prefix_cache_mb * 1e6 // block_bytes)
+        # A recurrent state cannot go back to an earlier token, as a shared prefix and a wrong draft would need.
+        self.max_idle = 0 if runner.mixers else int(settings.prefix_cache_mb * 1e6 // block_bytes)
+        self.drafts = settings.drafts and not runner.mixers
         if not self.capacity:
             raise MultiTokenError(f"Keys and values need at least {block_bytes / 1e6:.2g} MB. Raise --kv_cache_mb.")
         self.context = self.capacity * BLOCK_SIZE
@@ -35,6 +39,7 @@ class BatchingEngine(Engine):
         token_cost = 0.12 if runner.device.type == "cpu" else 0.02
         self.scheduler = Scheduler(blocks, prefill_chunk=settings.prefill_chunk, token_cost=token_cost)
         self._projected: dict[Sequence, list[Span]] = {}
+        self._states: defaultdict[Sequence, RecurrentState] = defaultdict(RecurrentState)
         runner.resize(0)
 
     def has_work(self) -> bool:
@@ -61,6 +66,7 @@ class BatchingEngine(Engine):
             sequence.completion.abort(error)
         self.scheduler.running.clear()
         self._projected.clear()
+        self._states.clear()
         self._empty_store()
 
     def forget(self) -> None:
@@ -73,9 +79,11 @@ class BatchingEngine(Engine):
         self.runner.resize(0)
 
     def _admit(self, completion: Completion) -> None:
-        self.scheduler.running.append(sequence := Sequence(completion, drafts=self.settings.drafts))
+        self.scheduler.running.append(sequence := Sequence(completion, drafts=self.drafts))
         try:
-            (self._projected[sequence],) = self.model.project([completion.prompt.spans])
+            (spans,) = self.model.project([completion.prompt.spans])
+            self._projected[sequence] = spans
+            sequence.unbroken = [range(span["start"], _end_of(span)) for span in spans if span.get("two_way")]
         except Exception as error:
             self._end(sequence, error)
 
@@ -95,6 +103,9 @@ class BatchingEngine(Engine):
         except Exception as error:
             for sequence, ids in step.ids.items():
                 if len(step.ids) > 1:  # Alone, only the one at fault fails.
+                    if self.runner.mixers:  # Some layers may have taken the tokens already.
+                        every = sequence.completion.prompt.ids + sequence.completion.tokens
+                        ids, sequence.cached = every[: sequence.cached + len(ids)], 0
                     self._feed(Step({sequence: ids}, {sequence: []} if sequence in step.drafts else {}))
                 else:
                     self._end(sequence, error)
@@ -107,7 +118,8 @@ class BatchingEngine(Engine):
     def _input_of(self, sequence: Sequence, step: Step) -> SequenceInput:
         draft = step.drafts.get(sequence)
         block_table = [block.index for block in sequence.block_table]
-        spans = [span for span in self._projected[sequence] if span["start"] + span["length"] > sequence.cached]
+        spans = [span for span in self._projected[sequence] if _end_of(span) > sequence.cached]
+        shift = sum(span.get("shift", 0) for span in self._projected[sequence] if _end_of(span) <= sequence.cached)
         scored = 0 if draft is None else 1 + len(draft)
         return SequenceInput(
             block_table,
@@ -116,6 +128,8 @@ class BatchingEngine(Engine):
             spans,
             scored,
             sequence.completion.checkpoint,
+            shift,
+            self._states[sequence],
         )
 
     def _after_sampling(self, sequence: Sequence) -> None:
@@ -150,6 +164,11 @@ class BatchingEngine(Engine):
         sequence.completion.abort(error)
         self.scheduler.end(sequence)
         self._projected.pop(sequence, None)
+        self._states.pop(sequence, None)
+
+
+def _end_of(span: Span) -> int:
+    return span["start"] + span["length"]
 
 
 def _half_of_free_memory(runner: ModelRunner) -> float:
