@@ -46,6 +46,7 @@ def create(
         fit_to_target(describe_new_model(settings), settings.target),
         device,
         hardware.for_encoders(settings.load_bits, device),
+        hardware.for_own_loop(settings.load_bits, device, whole_lm=False),
     )
     check_target(resolved, settings.target)
     for name, modality in resolved.processor.modalities.items():
@@ -91,7 +92,11 @@ def with_checkpoint(checkpoint: Name | None, flags: Mapping[str, object]) -> dic
 
 def resolve_checkpoint(settings: LoadSettings) -> ResolvedModel:
     device = hardware.choose_device(settings.device)
-    return resolve(describe_checkpoint(settings), device, hardware.for_encoders(settings.load_bits, device))
+    half, planned = (
+        hardware.for_encoders(settings.load_bits, device),
+        hardware.for_inference(settings.load_bits, device),
+    )
+    return resolve(describe_checkpoint(settings), device, half, planned if settings.backend == "torch" else None)
 
 
 def build_for_inference(

@@ -27,7 +27,8 @@ def text_drift(model: DescribedModel) -> dict[str, float] | None:
     plain = replace(description, adapter=None, weights_folder=None, lm_changed=False)
     try:
         precision = hardware.for_inference(model.precision.bits, model.device, merge_adapter=True)
-        stock = language_model.load_base(plain, language_model.read_config(plain), precision, model.device)
+        precision = hardware.for_base(precision, config := language_model.read_config(plain))
+        stock = language_model.load_base(plain, config, precision, model.device)
         lm = language_model.finish_lm(language_model.take_lm(stock, plain)[0], plain, precision)
     except MultiTokenError as error:
         logger.warning("Text answers are not compared with the base's, since it cannot be loaded. %s", error)

@@ -76,6 +76,11 @@ def export(settings: ExportSettings) -> Export:
             raise MultiTokenError(f"{output.path} is not empty: it holds {taken[0]}. Choose another --output_dir.")
         resolved = resolve(describe_checkpoint(settings), torch.device("cpu"))
         refuse_inputs([output.path / name for name in output.recovered], model_inputs(resolved.description))
+        if hardware.is_published_quantized(resolved.config):
+            raise MultiTokenError(
+                f"{resolved.description.base.name} was published quantised, and merging into it would lose what was "
+                "learned. Name the unquantised model with --model_name_or_path."
+            )
         if settings.format != "lm":
             check_export(resolved, "llama.cpp" if settings.format == "gguf" else "transformers")
         with output.staging() as staging:

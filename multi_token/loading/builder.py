@@ -17,7 +17,7 @@ from multi_token.inputs.dialect import switch_thinking_on
 from multi_token.inputs.original_template import OriginalPromptBuilder
 from multi_token.inputs.processor import Processor
 from multi_token.inputs.template import PromptBuilder
-from multi_token.loading import language_model, native
+from multi_token.loading import hardware, language_model, native
 from multi_token.loading.description import Adapter, ModelDescription, is_adapter_weight
 from multi_token.loading.hardware import Precision
 from multi_token.modalities import pretrained
@@ -44,11 +44,16 @@ class ResolvedModel:
 
 
 def resolve(
-    description: ModelDescription, encoder_device: torch.device, half: torch.dtype | None = None
+    description: ModelDescription,
+    encoder_device: torch.device,
+    half: torch.dtype | None = None,
+    planned: Precision | None = None,
 ) -> ResolvedModel:
-    """Off a CPU, encoders compute in `half`."""
+    """Off a CPU, encoders compute in `half`. `planned` is the precision that the LM will have, if that is known."""
     description = _located(description)
     config = language_model.read_config(description)
+    if planned:
+        language_model.check_room(description, config, planned, encoder_device)
     tokenizer = _load_tokenizer(description)
     modalities = build_modalities(
         description.modalities, encoder_device, new=description.untrained, max_tiles=description.max_tiles
@@ -157,7 +162,7 @@ class DescribedModel(MultimodalLM):
     @classmethod
     def build(cls, resolved: ResolvedModel, precision: Precision, device: torch.device) -> Self:
         """The model, with every weight frozen."""
-        description = resolved.description
+        description, precision = resolved.description, hardware.for_base(precision, resolved.config)
         stock = language_model.load_base(description, resolved.config, precision, device)
         if precision.storage == "gguf" and (
             reason := native.needs_more_than_embeddings(resolved.config, resolved.processor)
@@ -244,7 +249,7 @@ class DescribedModel(MultimodalLM):
 
     def convert_lm(self, precision: Precision, device: torch.device) -> None:
         """Brings the LM to a precision for training, by reading it again if it was merged, quantized or repacked."""
-        description, present = self.describe(), self.precision
+        description, present, precision = self.describe(), self.precision, hardware.for_base(precision, self.config)
         is_merged = self._description.adapter is not None and not description.lm_changed
         same_storage = (present.bits, present.storage) == (precision.bits, precision.storage)
         same_numbers = same_storage and self.dtype == precision.dtype

@@ -13,7 +13,7 @@ from typing import Literal
 import psutil
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from multi_token.errors import MultiTokenError, summary
 from multi_token.loading import linear_kernels
@@ -120,6 +120,30 @@ def as_published(dtype: torch.dtype | None) -> Precision:
     return Precision(dtype.itemsize * 8, dtype)
 
 
+def is_published_quantized(config: PreTrainedConfig) -> bool:
+    """Formats that transformers widens where it must do not count."""
+    return bool(published := _published_quantization(config)) and published.get("quant_method") not in ("mxfp4", "fp8")
+
+
+def for_base(precision: Precision, config: PreTrainedConfig) -> Precision:
+    """A base that was published quantised runs as it is. Merging into it would round away what was learned."""
+    if not is_published_quantized(config):
+        return precision
+    if precision.whole_lm or precision.storage == "gguf":
+        raise MultiTokenError(
+            f"{config.name_or_path} was published quantised, so its weights can neither learn nor be converted. "
+            "Name the unquantised model with --model_name_or_path."
+        )
+    return Precision(
+        _published_bits(_published_quantization(config)), precision.dtype, "bitsandbytes", trainable=precision.trainable
+    )
+
+
+def _published_quantization(config: PreTrainedConfig) -> dict[str, object]:
+    published = getattr(config, "quantization_config", None) or {}
+    return published if isinstance(published, dict) else published.to_dict()
+
+
 def release(weight: Tensor) -> None:
     """For a weight that will never be read again. One mapped from a file stays resident until the file's last goes."""
     first = -(-weight.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
@@ -145,9 +169,8 @@ def is_plain_experts(module: nn.Module) -> bool:
 
 def needed_bytes(empty: PreTrainedModel, precision: Precision, bits: int) -> float:
     """For a model on the meta device. Below 16 bits only some of the weights are quantized."""
-    published = getattr(empty.config, "quantization_config", None) or {}
-    if published:
-        bits = min(bits, _published_bits(published if isinstance(published, dict) else published.to_dict()))
+    if published := _published_quantization(empty.config):
+        bits = min(bits, _published_bits(published))
     on_kernels = precision.storage == "kernels"
     head, quantized = empty.get_output_embeddings(), 0
     for module in empty.modules():

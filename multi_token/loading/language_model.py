@@ -53,8 +53,7 @@ def load_base(
     """The frozen base as it was published: a language model, or a native model that holds one."""
     is_multimodal = description.base.native or _is_split(description, config)
     loader = AutoModelForMultimodalLM if is_multimodal else AutoModelForCausalLM
-    with torch.device("meta"):
-        empty = loader.from_config(config.__class__.from_dict(config.to_dict()))
+    empty = _empty(loader, config)
     beside = native.parts_beside_lm(empty) if is_multimodal else {}
     # Read as they were published, weights are only mapped from their files, until each is quantized or sharded.
     is_quantized_later = precision.storage == "gguf" or (precision.storage == "kernels" and precision.bits < 32)
@@ -63,7 +62,7 @@ def load_base(
     options = {"config": config, "dtype": dtype, **hardware.place_model(empty, precision, device)}
     if device.type == "cpu":
         options["use_kernels"] = False  # The hub has none for a CPU, and looking for them costs time at every call.
-    if precision.storage == "bitsandbytes":
+    if precision.storage == "bitsandbytes" and not hardware.is_published_quantized(config):
         require_package("bitsandbytes", needed_for=f"Loading in {precision.bits} bits", install="bitsandbytes")
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=precision.bits == 4,
@@ -80,6 +79,19 @@ def load_base(
     if len({weight.device for weight in model.parameters()}) > 1:
         model.base_model.register_forward_hook(functools.partial(_back_to, model.device))
     return model.requires_grad_(False)
+
+
+def _empty(loader: type, config: PreTrainedConfig) -> PreTrainedModel:
+    with torch.device("meta"):
+        return loader.from_config(config.__class__.from_dict(config.to_dict()))  # type: ignore[attr-defined]
+
+
+def check_room(
+    description: ModelDescription, config: PreTrainedConfig, precision: Precision, device: torch.device
+) -> None:
+    """Opening a native model's tower fetches the whole model, so one that cannot fit is refused before that."""
+    if native.is_native_model(config) and any(spec.encoder == description.base.name for spec in description.modalities):
+        hardware.place_model(_empty(AutoModelForMultimodalLM, config), precision, device)
 
 
 def _back_to(first_card: torch.device, _: nn.Module, __: object, output: BaseModelOutput) -> None:

@@ -103,7 +103,8 @@ class Native(EncoderModality[Processed]):
 
     def __init__(self, settings: NativeSettings, device: torch.device) -> None:
         super().__init__(settings, device)
-        self.processor = load_processor(str(settings.encoder), settings.revision)
+        pixels = {} if settings.projector == "native" else {"backend": "pil"}  # Release 0.2 had no torchvision.
+        self.processor = load_processor(str(settings.encoder), settings.revision, **pixels)
         self.config = answering_part(encoder_config(settings.model_dump()))
         self.token_ids = {getattr(self.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")}
         self.copies = 1  # How many items of its kind the processor is shown.
@@ -251,8 +252,8 @@ def _from_each_run(positions: Tensor, is_media: Tensor) -> Tensor:
     return (positions - after_text[:, None])[is_media]
 
 
-def load_processor(name: str, revision: str | None) -> ProcessorMixin:
-    return pretrained.load_part(AutoProcessor, name, revision, what="its processor")
+def load_processor(name: str, revision: str | None, **options: object) -> ProcessorMixin:
+    return pretrained.load_part(AutoProcessor, name, revision, what="its processor", **options)
 
 
 def refusal(name: str, config: PreTrainedConfig, reason: str, error: Exception | None = None) -> MultiTokenError:

@@ -301,7 +301,7 @@ def save_finished_model(family, folder):
     stock, processor = finished_model(family)
     stock.save_pretrained(folder)
     processor.save_pretrained(folder)
-    return stock.eval(), processor
+    return stock.eval(), tf.AutoProcessor.from_pretrained(folder)
 
 
 @pytest.mark.parametrize("family", ["llava_next", "vipllava", "qwen2_audio"])

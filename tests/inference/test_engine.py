@@ -1,5 +1,6 @@
 import random
 
+import native
 import pytest
 import tiny
 import torch
@@ -334,3 +335,30 @@ def test_a_stream_joins_to_the_whole_text_with_no_broken_character_or_part_of_a_
                 pieces.append(stream.add(token))
         pieces.append(stream.finish())
         assert "".join(pieces) == stream.text == (text.lstrip().split(stops[0])[0] if stops else text).strip()
+
+
+@pytest.mark.parametrize("family", ["lfm2", "qwen3_5_text"])
+def test_hybrids_are_batched_also_when_blocks_run_out_and_when_a_step_fails(tmp_path, monkeypatch, family):
+    tokenizer = tiny.make_tokenizer()
+    kinds = {"layer_types": ["conv" if family == "lfm2" else "linear_attention", "full_attention"]}
+    sizes = native.text(tokenizer, **({**native.HYBRID, **kinds} if family != "lfm2" else kinds))
+    tiny.tf.AutoModelForCausalLM.from_config(tiny.tf.AutoConfig.for_model(family, **sizes)).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    model = tiny.build(tmp_path, {"builder": "vector", "size": 2})
+    rows = [tiny.row("red " * count + "<vector>", vectors=[[count, 1]]) for count in (1, 9, 4, 1, 20)]
+    alone, together = ([completion(model, row, max_new_tokens=20, **NEVER_STOP) for row in rows] for _ in range(2))
+    for answer in alone:
+        complete(model, answer)
+    engine = create_engine(model, prefill_chunk=5, kv_cache_mb=0.02)
+    assert (engine.name, engine.capacity < 12) == ("batching", True)
+    forward, steps = engine.runner.forward, iter(range(10_000))
+
+    def failing_once(inputs):
+        logits = forward(inputs)
+        if next(steps) == 4:
+            raise RuntimeError("after the states have moved on")
+        return logits
+
+    monkeypatch.setattr(engine.runner, "forward", failing_once)
+    finish(engine, together)
+    assert [answer.tokens for answer in together] == [answer.tokens for answer in alone]

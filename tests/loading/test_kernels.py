@@ -110,3 +110,19 @@ def test_a_server_frees_each_layer_as_it_is_packed(trained, monkeypatch, bits):
         assert server.service.engine.name == "batching"
     assert len(alive) == 9
     assert max(alive) <= 3
+
+
+@pytest.mark.slow
+def test_an_adapter_is_never_merged_into_a_base_that_was_published_in_4_bits(lm, tmp_path):
+    four_bits = tiny.tf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    stock = tiny.tf.AutoModelForCausalLM.from_pretrained(lm(), quantization_config=four_bits, device_map={"": "cpu"})
+    stock.save_pretrained(tmp_path / "base")
+    tiny.make_tokenizer().save_pretrained(tmp_path / "base")
+    rows, vector = [tiny.row("<vector>", "red", vectors=[[0, 1]])], {"builder": "vector", "size": 2}
+    run = {"rows": rows, "max_steps": 3, "objective": "sft", "output_dir": tmp_path / "run"}
+    trained = multi_token.train(model_name_or_path=tmp_path / "base", modalities=[vector], **run).model
+    loaded = multi_token.load(tmp_path / "run")
+    torch.testing.assert_close(tiny.logits_of(loaded, rows[0]), tiny.logits_of(trained, rows[0]), atol=1e-4, rtol=0)
+    multi_token.serve(tmp_path / "run", block=False, port=0).__exit__(None, None, None)
+    with pytest.raises(multi_token.MultiTokenError, match="was published quantised"):
+        multi_token.export(tmp_path / "run", tmp_path / "out")

@@ -315,3 +315,10 @@ def test_a_family_whose_logits_differ_is_refused_by_name(folder, monkeypatch):
         MultiTokenError, match="is a llava model, which cannot be run here: with image the logits differ"
     ):
         multi_token.load(folder("LLaVA"))
+
+
+def test_a_model_that_cannot_fit_is_refused_before_its_tower_is_opened(folder, monkeypatch):
+    monkeypatch.setattr("multi_token.loading.hardware.free_memory", lambda _: 1000)
+    monkeypatch.setattr("multi_token.loading.builder.build_modalities", None)
+    with pytest.raises(MultiTokenError, match="The model needs about"):
+        multi_token.load(folder("LLaVA"))
