@@ -8,7 +8,9 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pandas
 from common import LM, Row, answer_of, evaluate, parser, read_rows, report, score
+from scipy.signal import resample_poly
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV, KFold
 from sklearn.pipeline import make_pipeline
@@ -183,6 +185,22 @@ def unfamiliar(data: Path, work: Path) -> None:
         )
 
 
+def phone(data: Path, work: Path) -> None:
+    """The test signals of `exercises` as a phone would export them: with a clock, in another order, twice as fast."""
+    training, test = splits(data, "exercises")
+    names = ["ax", "ay", "az", "wx", "wy", "wz"]
+    train(training, {"builder": "signal", "columns": names, "rate": 50}, work / "phone")
+    (folder := work / "phone_files").mkdir(exist_ok=True)
+    exported = []
+    for index, row in enumerate(test):
+        table = pandas.DataFrame(resample_poly(np.load(row["vectors"][0]), 2, 1, padtype="line"), columns=names)
+        table["timestamp"] = 1_772_442_000_000 + 60_000 * index + 10 * table.index
+        table[["timestamp", *names[::-1]]].to_csv(file := folder / f"{index}.csv", index=False)
+        exported.append({**row, "vectors": [str(file)]})
+    clean, other = (evaluate(work / "phone", rows, no_shuffled=True)["exact_match"] for rows in (test, exported))
+    report("phone", clean=clean, exported=other)
+
+
 def larger(data: Path, work: Path) -> None:
     training, test = splits(data, "digits")
     model = train(training, MODALITIES["digits"], work / "larger", "HuggingFaceTB/SmolLM2-360M-Instruct")
@@ -249,7 +267,7 @@ def open_speech(data: Path, work: Path, rows: int, **flags: object) -> None:
 
 
 if __name__ == "__main__":
-    others = {"unfamiliar": unfamiliar, "larger": larger, "pairs": pairs}
+    others = {"unfamiliar": unfamiliar, "larger": larger, "phone": phone, "pairs": pairs}
     flags = parser(__doc__)
     flags.add_argument("names", nargs="+", choices=[*MODALITIES, *others, "sentences"])
     flags.add_argument("--timing", action="store_true", help="Only time the training of the named datasets.")

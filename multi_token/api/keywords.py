@@ -63,7 +63,8 @@ class TrainKeywords(TypedDict, total=False):
     dataset_split: str | None
     prompt: str | None
     media_column: str | None
-    answer_column: str | None
+    answer_column: str | Sequence[str] | None
+    answer_kind: Literal["text", "number", "tags", "json"] | None
     describe: str | None
     encoding: str | None
     media_root: Name | None
@@ -75,6 +76,7 @@ class TrainKeywords(TypedDict, total=False):
     dataset_path: Name | Sequence[Name]
     dataset_weights: float | Sequence[float] | None
     validation_fraction: float
+    validation_group: str | None
     early_stopping_patience: int | None
     eval_dataset_path: Name | None
     eval_dataset_split: str | None
@@ -134,7 +136,8 @@ class AnswerKeywords(SamplingKeywords, total=False):
     dataset_split: str | None
     prompt: str | None
     media_column: str | None
-    answer_column: str | None
+    answer_column: str | Sequence[str] | None
+    answer_kind: Literal["text", "number", "tags", "json"] | None
     describe: str | None
     encoding: str | None
     media_root: Name | None

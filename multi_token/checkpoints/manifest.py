@@ -9,6 +9,7 @@ from pydantic import field_validator
 
 from multi_token.digests import file_hash
 from multi_token.errors import MultiTokenError
+from multi_token.inputs.prompt import AnswerForm
 from multi_token.loading.description import Base, ModelDescription, PromptStyle
 from multi_token.modalities.encoder import Tuning
 from multi_token.outputs import Inputs
@@ -44,6 +45,7 @@ class Manifest(Settings):
     prompt_style: PromptStyle = "template"
     base_projectors: list[str] = []  # Modalities whose projector is the base model's own, and so is not stored.
     tuned_encoders: dict[str, Tuning] = {}
+    answer_form: AnswerForm | None = None
     files: dict[str, str] = {}  # Path -> SHA-256.
 
     @field_validator("files")

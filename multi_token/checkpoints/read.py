@@ -112,6 +112,7 @@ def _read_ours(folder: Path, projectors_only: bool) -> ModelDescription:
         base_projectors=frozenset(manifest.base_projectors),
         prompt_style="unclosed" if is_older_template else manifest.prompt_style,
         tokenizer_folder=folder,
+        answer_form=manifest.answer_form,
         tuned_encoders=read_tuned_encoders(folder, manifest),
         encoder_checksums=read_json_object(folder / ENCODERS) if ENCODERS in manifest.files else {},
         questions={name: str(question) for name, question in questions.items()},

@@ -98,6 +98,7 @@ def write_checkpoint(
             ModalitySpec.parse(modality.settings.model_dump()) for modality in model.processor.modalities.values()
         ],
         tuned_encoders=tuned,
+        answer_form=model.processor.answer_form,
         prompt_style=description.prompt_style,
         base_projectors=sorted(description.base_projectors),
     )

@@ -11,7 +11,6 @@ from PIL import Image, ImageEnhance
 
 from multi_token.errors import MultiTokenError
 from multi_token.inputs.processor import Change
-from multi_token.media.audio import decode_audio
 from multi_token.media.image import decode_image
 from multi_token.modalities.base import Modality
 from multi_token.settings.augmentation import APPLICABLE, Augmentation
@@ -62,8 +61,8 @@ class Augmenter:
             clip = modality.choose_frames(content)
             return replace(clip, frames=_change_pictures(clip.frames, settings, rng))
         if modality.media_type == "audio":
-            return _change_sound(decode_audio(content, modality.sampling_rate), settings, rng), modality.sampling_rate
-        return _change_signal(modality.decode(content), settings, rng)
+            return _change_sound(modality.decode_sound(content), settings, rng), modality.sampling_rate
+        return _change_signal(np.asarray(modality.decode(content)), settings, rng)
 
 
 def _change_pictures(pictures: list[Image.Image], settings: Augmentation, rng: Generator) -> list[Image.Image]:

@@ -2,8 +2,9 @@
 
 import functools
 import itertools
+import json
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -20,6 +21,7 @@ from multi_token.errors import InputError, MissingFileError
 from multi_token.inputs.collation import target_counts
 from multi_token.inputs.conversation import END_THINK
 from multi_token.inputs.feature_cache import FeatureCache, KnownLengths
+from multi_token.modalities.signal import Signal
 
 _MOST_THREADS = 8
 _REMARKS = {
@@ -41,6 +43,7 @@ class _Counted(NamedTuple):
     items: list[tuple[str, str]]  # Each one's modality and digest.
     text: str
     digest: str
+    notes: list[tuple[str, str]]  # Each signal's modality, and what reading it found.
 
 
 class _Finding(NamedTuple):
@@ -73,6 +76,7 @@ def check(
         _add(report, index, finding)
         for remark in finding.remarks:
             remarks[remark].append(finding.place)
+    _note_signals(report, findings)
     report.previews = _previews(data, report.good[:preview_rows], lengths)
     if not report.items:
         remarks.pop("no media", None)
@@ -84,6 +88,22 @@ def check(
             "Give the folder where their paths start as --media_root."
         )
     return report
+
+
+def _note_signals(report: Report, findings: Sequence[_Finding]) -> None:
+    notes = [
+        (finding.place, name, json.loads(note))
+        for finding in findings
+        for counted in finding.counted[:1]
+        for name, note in counted.notes
+    ]
+    layouts = Counter(f"{name}: {note['found']}" for _, name, note in notes)
+    report.notes += [f"{layout} ({count} items)" for layout, count in layouts.most_common(5)]
+    if bridged := [(place, note["gaps"]) for place, _, note in notes if note["gaps"]]:
+        report.warnings.append(
+            f"{sum(gaps for _, gaps in bridged)} short gap(s) in {len(bridged)} signal(s) are bridged, "
+            f"such as in {bridged[0][0]}."
+        )
 
 
 def _known_lengths(data: Conversations) -> KnownLengths | None:
@@ -119,11 +139,14 @@ def _check_row(data: Conversations, lengths: KnownLengths | None, record: Record
         missing = record.root if _missing_file(error) else None
         return _Finding(record.place, unused=tuple(unused), problem=str(error), missing=missing)
     return _Finding(
-        record.place, tuple(map(_count, alternatives)), tuple(_remarks(data, alternatives[0])), tuple(unused)
+        record.place,
+        tuple(_count(data, examples) for examples in alternatives),
+        tuple(_remarks(data, alternatives[0])),
+        tuple(unused),
     )
 
 
-def _count(examples: list[Example]) -> _Counted:
+def _count(data: Conversations, examples: list[Example]) -> _Counted:
     last = examples[-1]
     prompts = [example.prompt for example in examples]
     items = [
@@ -136,6 +159,11 @@ def _count(examples: list[Example]) -> _Counted:
         items,
         last.answer.answer[:200],
         last.digest,
+        [
+            (media["modality"], media["note"])
+            for media in (span["media"] for span in last.prompt.spans)
+            if media["note"] and isinstance(data.processor.modalities[media["modality"]], Signal)
+        ],
     )
 
 

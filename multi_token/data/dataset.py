@@ -9,12 +9,12 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Self
 
+from multi_token.data.answer_columns import schema_of
 from multi_token.data.records import Record, Selection
 from multi_token.data.report import Place
 from multi_token.data.rows import Pairs, Row, RowShaper
 from multi_token.data.sources import SAMPLE_ROWS, Rows, Source
 from multi_token.data.splits import Splits
-from multi_token.data.tables import cell_of
 from multi_token.digests import digest
 from multi_token.errors import InputError, MultiTokenError
 from multi_token.inputs.conversation import Conversation, Item, Turn, items_of, with_items
@@ -23,6 +23,7 @@ from multi_token.inputs.messages import parse_conversation
 from multi_token.inputs.processor import Change, FeatureStore, Processor, features_by_key
 from multi_token.inputs.prompt import IGNORE, Media, Prompt
 from multi_token.media.source import Access
+from multi_token.media.tables import cell_of
 from multi_token.outputs import Inputs
 from multi_token.settings.data import DataSettings
 
@@ -74,17 +75,25 @@ class Conversations:
         need_answers: bool = True,
         need_transcripts: bool = False,
         pairs: Pairs = "refused",
+        plain_values: bool = True,
     ) -> None:
         self.check_example: Callable[[Example], None] | None = None  # An objective's own check.
         self.read_columns: set[str] = set()  # Those that an objective reads.
         self.processor, self.store, self.need_transcripts = processor, store, need_transcripts
         self.shaper = RowShaper(
-            processor.modalities, settings, need_answer=need_answers, pairs=pairs, questions=processor.questions
+            processor.modalities,
+            settings,
+            need_answer=need_answers,
+            pairs=pairs,
+            questions=processor.questions,
+            trained=processor.answer_form,
         )
         splits = Splits(settings.dataset_split, usual_splits, split_flag)
-        self.source = Source(rows, splits, settings, self.shaper.known_columns, streaming)
+        self.source = Source(rows, splits, settings, self.shaper.known_columns, streaming, plain_values)
         self.media_root = settings.media_root
-        self.shaper.choose_columns(record.parsed() for record in itertools.islice(self.records(), SAMPLE_ROWS))
+        self.shaper.choose_columns([record.parsed() for record in itertools.islice(self.records(), SAMPLE_ROWS)])
+        if len(self.shaper.answer_columns) > 1 and not streaming and not processor.answer_form:  # By all of its rows.
+            self.shaper.answer_schema = schema_of(self.shaper.answer_columns, (row.parsed() for row in self.records()))
 
     def __getstate__(self) -> dict[str, object]:
         """A loader's spawned workers get no encoder that they do not need."""

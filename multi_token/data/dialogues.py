@@ -4,11 +4,11 @@ import json
 from collections.abc import Mapping
 from pathlib import PurePath
 
-from multi_token.data.tables import column_key
 from multi_token.errors import InputError, quoted
 from multi_token.inputs.conversation import Turn
 from multi_token.inputs.messages import ROLES, is_blank, parse_conversation
 from multi_token.media.excerpt import TIME_KEYS
+from multi_token.media.tables import column_key
 from multi_token.settings.text import parse_json
 
 Cells = dict[str, object]

@@ -7,7 +7,7 @@ refuse a whole file for one bad row, where we keep cells as they were typed and 
 import functools
 import glob
 import io
-import logging
+import json
 import re
 import zipfile
 from collections import defaultdict
@@ -21,11 +21,10 @@ from pydantic import JsonValue
 
 from multi_token.data.records import Record, Records, Streamed, arrow_records
 from multi_token.data.splits import kind_of
-from multi_token.data.tables import read_table
 from multi_token.errors import InputError, TooLargeError, require_package
-from multi_token.settings.text import decode_text, detect_encoding, parse_json
+from multi_token.media.tables import read_table
+from multi_token.settings.text import decode_text, parse_json
 
-logger = logging.getLogger(__name__)
 MAX_UNPACKED_BYTES = 2 * 1024**3
 _COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip")
 _BUILDERS = {".parquet": "parquet", ".arrow": "arrow", ".feather": "arrow", ".tar": "webdataset"}
@@ -43,22 +42,22 @@ def holds_rows(path: Path) -> bool:
     return suffix_of(path) in (*_TEXT, *_BUILDERS)
 
 
-def file_records(path: Path, known_columns: Collection[str], encoding: str | None, *, streaming: bool) -> Records:
+def file_records(
+    path: Path, known_columns: Collection[str], encoding: str | None, *, streaming: bool, plain: bool
+) -> Records:
     with _open(path) as file:
         head = file.read(_HEAD_BYTES)
     if builder := _BUILDERS.get(suffix_of(path)):
         files = [glob.escape(str(path))]
         return arrow_records(
-            datasets.load_dataset(builder, data_files=files, split="train", streaming=streaming), path.parent
+            datasets.load_dataset(builder, data_files=files, split="train", streaming=streaming), path.parent, plain
         )
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError("it is a workbook or an archive. Save the table as CSV, or unpack it")
     if streaming:
-        has_more = len(head) == _HEAD_BYTES
-        whole_lines = head.rpartition(b"\n")[0] if has_more and b"\0" not in head else head  # No letter is cut.
-        guessed = encoding or detect_encoding(whole_lines)
-        if suffix_of(path) in _LINES or _is_json_lines(head.decode(guessed, "ignore")):
-            return Streamed(functools.partial(_streamed_lines, path, guessed))
+        encoding = encoding or json.detect_encoding(head)
+        if suffix_of(path) in _LINES or _is_json_lines(head.decode(encoding, "ignore")):
+            return Streamed(functools.partial(_streamed_lines, path, encoding))
     text = _read_text(path, encoding)
     is_document = re.match(r"\s*(\[|\{\s*\n)", text)  # As when a .json file was only renamed.
     if (suffix_of(path) in _LINES and not is_document) or _is_json_lines(text):
@@ -85,9 +84,7 @@ def _read_text(path: Path, encoding: str | None) -> str:
             content += block
             if len(content) > limit:
                 raise TooLargeError(f"it unpacks to more than {limit:,} bytes. Unpack it, or use --streaming")
-    if not encoding and (encoding := detect_encoding(bytes(content))) == "cp1252":
-        logger.warning("%s is not UTF-8, so it is read as Windows-1252. If letters look wrong, give --encoding.", path)
-    if not (text := decode_text(bytes(content), encoding)).strip():
+    if not (text := decode_text(bytes(content), encoding, cure=", or give its --encoding, such as cp1252")).strip():
         raise InputError("it is empty")
     return text
 

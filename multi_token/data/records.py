@@ -9,6 +9,7 @@ from pathlib import Path
 
 import datasets
 
+from multi_token.data.values import by_feature, plain_row, were_whole
 from multi_token.errors import InputError
 from multi_token.settings.text import parse_json
 
@@ -78,14 +79,22 @@ def in_file(name: str, record: Record) -> Record:
 class ArrowRecords(Sequence[Record]):
     """Rows stay on disk until they are asked for, media columns stay undecoded, and class labels become their names."""
 
-    def __init__(self, dataset: datasets.Dataset | datasets.IterableDataset, root: Path) -> None:
-        features, self.root = dataset.features or {}, root
+    def __init__(self, dataset: datasets.Dataset | datasets.IterableDataset, root: Path, *, plain: bool = True) -> None:
+        features, self.root, self.plain = dataset.features or {}, root, plain
+        self.features, self.counted = features, list[str]()
         self.labels = {name: kind.names for name, kind in features.items() if isinstance(kind, datasets.ClassLabel)}
         if getattr(dataset, "format", {}).get("type") != "custom":  # A transform expects decoded media.
             dataset = dataset.with_format(None)
             for column, feature in features.items():
                 if _undecoded(feature) != feature and re.search(r"\b(Image|Audio|Video)\(", repr(feature)):
                     dataset = dataset.cast_column(column, _undecoded(feature))
+            floats = [
+                name
+                for name, kind in features.items()
+                if getattr(kind, "dtype", "").startswith("float") and isinstance(kind, datasets.Value)
+            ]
+            most = None if isinstance(dataset, datasets.Dataset) else 1000
+            self.counted = [name for name in floats if plain and were_whole(itertools.islice(dataset[name], most))]
         self.dataset = dataset
 
     def only(self, columns: Sequence[str]) -> Iterable[Record]:
@@ -105,7 +114,12 @@ class ArrowRecords(Sequence[Record]):
         for column, names in self.labels.items():
             if isinstance(label := row.get(column), int):
                 row[column] = names[label] if label in range(len(names)) else None
-        return Record(f"row {index + 1}", row, self.root)
+        if not self.plain:
+            return Record(f"row {index + 1}", row, self.root)
+        for column in self.counted:
+            if isinstance(number := row[column], float) and number.is_integer():
+                row[column] = int(number)
+        return Record(f"row {index + 1}", plain_row(by_feature(row, self.features), typed=True), self.root)
 
 
 def _undecoded(feature: object) -> object:
@@ -114,6 +128,6 @@ def _undecoded(feature: object) -> object:
     return datasets.List(_undecoded(feature.feature)) if isinstance(feature, datasets.List) else feature
 
 
-def arrow_records(dataset: datasets.Dataset | datasets.IterableDataset, root: Path) -> Records:
-    records = ArrowRecords(dataset, root)
+def arrow_records(dataset: datasets.Dataset | datasets.IterableDataset, root: Path, plain: bool) -> Records:
+    records = ArrowRecords(dataset, root, plain=plain)
     return Streamed(records.__iter__) if isinstance(dataset, datasets.IterableDataset) else records

@@ -94,6 +94,7 @@ class Report:
     unused: set[str] = field(default_factory=set)
     previews: list[RowPreview] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # How items were read.
     digests: list[str] = field(default_factory=list)  # Of each good row's text and media.
     media: list[tuple[str, ...]] = field(default_factory=list)  # The digests of each good row's items.
 
@@ -122,6 +123,7 @@ class Report:
     def describe(self) -> str:
         lines = [f"{self.name}: {self.rows} rows, {len(self.good)} good, {len(self.problems)} bad"]
         lines += [f"  {name}: {count} items" for name, count in self.items.items()]
+        lines += [f"  {note}" for note in self.notes]
         if ordered := sorted(self.lengths):
             lines.append(f"  tokens a row: min {ordered[0]}, median {ordered[len(ordered) // 2]}, max {ordered[-1]}")
             commonest = ", ".join(
@@ -149,6 +151,8 @@ class Report:
             logger.warning("Skipping %s", problem)
         if self.problems:
             logger.warning("Skipping %d bad rows of %d in %s.", len(self.problems), self.rows, self.name)
+        for note in self.notes:
+            logger.info("%s: %s.", self.name, note)
         if self.unused:
             logger.info("%s: unused: %s.", self.name, ", ".join(sorted(self.unused)))
         for warning in self.warnings:
@@ -172,6 +176,7 @@ class Summary(TypedDict):
     examples: list[dict[str, object]]
     answers: dict[str, int]
     unused: list[str]
+    notes: list[str]
     warnings: list[str]
     problems: list[str]
 
@@ -183,6 +188,7 @@ def summarise(reports: Sequence[Report]) -> Summary:
         "examples": [row.as_json() for report in reports for row in report.previews],
         "answers": dict(sum((report.answers for report in reports), Counter[str]()).most_common(_COMMONEST)),
         "unused": sorted({name for report in reports for name in report.unused}),
+        "notes": [f"{report.name}: {note}" for report in reports for note in report.notes],
         "warnings": [f"{report.name}: {warning}" for report in reports for warning in report.warnings],
         "problems": [problem for report in reports for problem in report.problems],
     }

@@ -3,16 +3,18 @@
 Each step takes the cells that it reads out of the row. What is left is refused, or reported as unused.
 """
 
+import json
 import math
 import mimetypes
 import os
 import re
 import string
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from multi_token.data.answer_columns import Schema, columns_of, schema_of, take_answer
 from multi_token.data.dialogues import (
     CONVERSATIONS,
     REJECTED,
@@ -24,11 +26,13 @@ from multi_token.data.dialogues import (
     split_pair,
 )
 from multi_token.data.splits import SPLIT_COLUMNS, split_of
-from multi_token.data.tables import column_key
-from multi_token.errors import InputError, quoted
+from multi_token.data.values import plain_value
+from multi_token.errors import InputError, MultiTokenError, quoted
 from multi_token.inputs.conversation import Turn
 from multi_token.inputs.messages import REASONING_KEYS, as_items, generic_placeholder, is_blank, with_times
+from multi_token.inputs.prompt import AnswerForm
 from multi_token.media.excerpt import TIME_KEYS
+from multi_token.media.tables import column_key
 from multi_token.modalities.base import Modality
 from multi_token.settings.data import DataSettings
 from multi_token.settings.text import parse_json
@@ -100,19 +104,30 @@ class RowShaper:
         need_answer: bool = True,
         pairs: Pairs = "refused",
         questions: Mapping[str, str] | None = None,
+        trained: AnswerForm | None = None,
     ) -> None:
-        """`questions` has, for a modality, what is asked about an item that comes with no question."""
+        """`questions` has, for a modality, what is asked about an item that comes with no question.
+
+        `trained` has the columns of answers that the model has learned, if it has learned several.
+        """
         self.modalities, self.settings, self.need_answer = modalities, settings, need_answer
         self.pairs, self.questions = pairs, questions or {}
         self._keys = {column_key(modality.settings.data_key) for modality in modalities.values()}
         self._ignored = {column_key(name) for name in settings.ignore_columns}
-        named = [column_key(name) for name in (settings.media_column, settings.answer_column) if name]
+        self.answer_columns, self.trained = list(settings.answer_column or ()), trained
+        self.answer_schema: Schema | None = None  # With several of those.
+        listed = [part for name in self.answer_columns for part in (name, *name.split(","))]
+        named = [
+            column_key(name)
+            for name in (settings.media_column, *listed, *(columns_of(trained.schema) if trained else ()))
+            if name
+        ]
         aliases = [name for group in (*MEDIA.values(), *ANSWERS, *QUESTIONS) for name in group]
         self.known_columns = {*CONVERSATIONS, *FILES, *aliases, *REJECTED, *self._keys, *named}
         self._columns: set[str] = set()  # Of the dataset's plain rows, and those of them that are ever filled.
         self._filled: set[str] = set()
 
-    def choose_columns(self, sample: Iterable[object]) -> None:
+    def choose_columns(self, sample: Sequence[object]) -> None:
         """Once for a dataset, so that an empty cell is not replaced by the next best one."""
         for record in sample:
             cells = (
@@ -121,6 +136,19 @@ class RowShaper:
             if all(is_blank(cells.get(name)) for name in CONVERSATIONS):
                 self._columns.update(cells.keys() - self._ignored)
                 self._filled.update(key for key, value in cells.items() if not is_blank(value))
+        if len(self.answer_columns) == 1 and column_key(self.answer_columns[0]) not in self._columns:
+            self.answer_columns = [name.strip() for name in self.answer_columns[0].split(",")]
+        trained = list(columns_of(self.trained.schema)) if self.trained else []
+        if self.trained and self._columns >= set(map(column_key, trained)) and self.answer_columns in ([], trained):
+            self.answer_schema = self.trained.schema
+        elif len(self.answer_columns) > 1:
+            if (
+                absent := [name for name in self.answer_columns if column_key(name) not in self._columns]
+            ) and self.need_answer:
+                raise MultiTokenError(
+                    f"--answer_column: no row has {absent[0]}, only: {', '.join(sorted(self._columns))}."
+                )
+            self.answer_schema = schema_of(self.answer_columns, sample)
 
     def shape(self, record: object, root: Path, *, with_transcripts: bool = False) -> Row:
         if not isinstance(record, Mapping):
@@ -211,11 +239,7 @@ class RowShaper:
     def _take_times(self, cells: Cells, media: dict[str, list[object]]) -> None:
         """A duration alone says how long the file is, unless other rows have offsets."""
         times = {key: cells[key] for key in TIME_KEYS if key in cells}
-        timed = [
-            modality.settings.data_key
-            for modality in self.modalities.values()
-            if modality.media_type in ("audio", "video")
-        ]
+        timed = [modality.settings.data_key for modality in self.modalities.values() if modality.takes_times]
         keys = [key for key in timed for _ in media.get(key, ())]
         if not keys or not times or (times.keys() == {"duration"} and "offset" not in self._columns):
             return
@@ -236,8 +260,8 @@ class RowShaper:
                     media.setdefault(settings.data_key, []).extend(files)
 
     def _answer_column(self, cells: Cells, present: set[str]) -> str | None:
-        if self.settings.answer_column:
-            return column_key(self.settings.answer_column)
+        if self.answer_columns:
+            return column_key(self.answer_columns[0])
         taken = {key for key in present - cells.keys() if key in ("text", "sentence")} if self._reads_text() else set()
         for group in ANSWERS:
             if names := [name for name in group if name in (self._columns | present) - taken]:
@@ -249,6 +273,9 @@ class RowShaper:
         return any(modality.media_type == "text" for modality in self.modalities.values())
 
     def _take_answers(self, cells: Cells, present: set[str]) -> list[str]:
+        if self.answer_schema:
+            is_answered = self.need_answer or any(column_key(name) in cells for name in columns_of(self.answer_schema))
+            return [take_answer(cells, self.answer_schema)] if is_answered else []
         column = self._answer_column(cells, present)
         if column is None and self.need_answer and (self.settings.describe or "description" in cells):
             return [_filled(self.settings.describe or "{description}", cells)]
@@ -261,9 +288,10 @@ class RowShaper:
                 f"It has no messages and no answer, only: {', '.join(cells)}. Name the column with --answer_column."
             )
         given = cells.pop(str(column))
+        given = list(map(plain_value, given)) if getattr(given, "ndim", 0) == 1 else given  # type: ignore[call-overload]
         answers = []
         for answer in given if isinstance(given, list | tuple) else [given]:
-            text = as_text(answer)
+            text = json.dumps(answer, ensure_ascii=False, default=str) if isinstance(answer, dict) else as_text(answer)
             is_missing = isinstance(answer, float) and not math.isfinite(answer)
             if is_missing or not isinstance(text, str) or not text.strip():
                 raise InputError(f"{column} must be a text or a list of texts, not {quoted(answer)}.")

@@ -16,8 +16,9 @@ from multi_token.data import folders
 from multi_token.data.files import file_records, holds_rows
 from multi_token.data.records import ArrowRecords, Joined, Record, Records, Selection, Streamed, arrow_records, in_file
 from multi_token.data.splits import SPLIT_COLUMNS, Splits, kind_of, split_of
-from multi_token.data.tables import cell_of, column_key
+from multi_token.data.values import frame_rows, plain_row
 from multi_token.errors import InputError, MultiTokenError, summary
+from multi_token.media.tables import cell_of, column_key
 from multi_token.settings.data import DataSettings
 
 Rows = str | os.PathLike[str] | Iterable[Mapping[str, object]]  # Whatever --dataset_path takes, or rows in memory.
@@ -50,6 +51,7 @@ class Source:
     settings: DataSettings
     known_columns: Collection[str]
     streaming: bool = False
+    plain: bool = True  # A run of release 0.2 goes on with values as its containers gave them.
     files: list[Path] = field(init=False, default_factory=list)  # Of rows, where they are local.
 
     def __post_init__(self) -> None:
@@ -67,16 +69,20 @@ class Source:
         if isinstance(rows, datasets.DatasetDict | datasets.IterableDatasetDict):
             return self._joined({name: self._in_memory(rows[name]) for name in self._choose(list(rows))})
         if isinstance(rows, datasets.Dataset | datasets.IterableDataset):
-            records = arrow_records(rows, Path.cwd())
+            records = arrow_records(rows, Path.cwd(), self.plain)
             return records if self.streaming or isinstance(records, Sequence) else list(records)
         if isinstance(rows, pandas.DataFrame):
-            rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
+            cells = frame_rows(rows) if self.plain else rows.astype(object).where(rows.notna(), None).to_dict("records")
+            rows = cast(Rows, cells)
         if isinstance(rows, Mapping) or not isinstance(rows, Iterable):
             raise InputError(
                 f"give a list of rows, a dataset or a path, not a {type(rows).__name__}. "
                 "For one row write [row], and for part of a dataset, dataset.select(range(N))"
             )
-        return [Record(f"row {number}", row, Path.cwd()) for number, row in enumerate(rows, start=1)]
+        return [
+            Record(f"row {number}", plain_row(row) if self.plain else row, Path.cwd())
+            for number, row in enumerate(rows, start=1)
+        ]
 
     def _named(self) -> Records:
         path = Path(self.name).expanduser()
@@ -106,14 +112,16 @@ class Source:
             raise
         except Exception as error:
             raise InputError(f"it is not a file or folder, and the hub did not supply it: {summary(error)}") from error
-        return self._joined({name: arrow_records(part, Path.cwd()) for name, part in parts.items()})
+        return self._joined({name: arrow_records(part, Path.cwd(), self.plain) for name, part in parts.items()})
 
     def _from_folder(self, folder: Path) -> Records:
         if (folder / "state.json").is_file():
-            return arrow_records(datasets.load_from_disk(str(folder)), folder)
+            return arrow_records(datasets.load_from_disk(str(folder)), folder, self.plain)
         if (folder / "dataset_dict.json").is_file():
             saved = datasets.load_from_disk(str(folder))
-            return self._joined({name: arrow_records(saved[name], folder) for name in self._choose(list(saved))})
+            return self._joined(
+                {name: arrow_records(saved[name], folder, self.plain) for name in self._choose(list(saved))}
+            )
         if files := folders.row_files(folder):
             files, self._container_has_splits = folders.files_in_split(files, self.splits, self.name, folder)
             return self._from_files(files)
@@ -124,7 +132,9 @@ class Source:
         self.files, parts = list(files), {}
         for file in files:
             try:
-                records = file_records(file, self.known_columns, self.settings.encoding, streaming=self.streaming)
+                records = file_records(
+                    file, self.known_columns, self.settings.encoding, streaming=self.streaming, plain=self.plain
+                )
             except InputError as error:
                 raise InputError(f"{file}: {error}" if len(files) > 1 else str(error)) from error
             parts[str(file)] = _with_folder_splits(records) if file.name.startswith("metadata.") else records

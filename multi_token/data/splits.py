@@ -6,9 +6,9 @@ import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from multi_token.data.tables import column_key
 from multi_token.errors import InputError
 from multi_token.inputs.messages import is_blank
+from multi_token.media.tables import column_key
 
 logger = logging.getLogger(__name__)
 TRAIN_SPLITS = ("train",)

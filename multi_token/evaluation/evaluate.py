@@ -14,7 +14,6 @@ from multi_token.data.dataset import Conversations, Example, last_learned
 from multi_token.data.report import Report
 from multi_token.data.sources import Rows, given_rows
 from multi_token.data.splits import TEST_SPLITS
-from multi_token.data.tables import cell_of, column_key
 from multi_token.errors import MultiTokenError, suggestion
 from multi_token.evaluation import metrics
 from multi_token.evaluation.drift import text_drift
@@ -29,6 +28,7 @@ from multi_token.inputs.feature_cache import open_cache
 from multi_token.inputs.messages import is_blank
 from multi_token.inputs.processor import Processor
 from multi_token.loading.builder import DescribedModel
+from multi_token.media.tables import cell_of, column_key
 from multi_token.outputs import Inputs, OutputFile, claim_file, starts_with
 from multi_token.settings.data import EvaluateSettings
 from multi_token.settings.sampling import SamplingOptions
@@ -92,13 +92,16 @@ class Evaluation:
         references = [data.references(data[row]) for row in good]
         predictions = predictor.answer_all(data, questions(data, good), len(good))
         records = data.selection(good)
-        comparison = Comparison(references, [prediction.text for prediction in predictions], records)
+        comparison = Comparison(
+            references, [prediction.text for prediction in predictions], records, settings.answer_kind
+        )
         names = [*comparison.usual_names, *settings.metrics]
         likelihood = _Likelihood(Packer(inference_copy(model), packing=True), data, settings.batch_size)
         likelihood.add(((place.record, data.example(place)) for place in rows.report.places), len(rows.report.places))
         measures = {name: comparison.measure(name) for name in names} | likelihood.preference(good)
         found: dict[str, object] = {
             "rows": len(good),
+            "answer_kind": comparison.kind,
             "loss": sum(likelihood.losses.values()) / likelihood.tokens.total(),
             **{name: measure.value() for name, measure in measures.items()},
             "intervals": {name: measure.interval() for name, measure in measures.items()},
@@ -107,7 +110,7 @@ class Evaluation:
         if rows.report.items and not settings.no_shuffled:
             media = _shuffled_media(data, good)
             answers = predictor.answer_all(data, questions(data, good, media), len(good))
-            shuffled = Comparison(references, [answer.text for answer in answers], records)
+            shuffled = Comparison(references, [answer.text for answer in answers], records, comparison.kind)
             values = {name: shuffled[name] for name in names}
             if "preference_accuracy" in measures:
                 other = _Likelihood(likelihood.packer, data, settings.batch_size)
@@ -116,6 +119,10 @@ class Evaluation:
             found["shuffled"] = values
         if comparison.has_classes:
             found["classes"], found["confusion"] = metrics.by_class(comparison)
+        if comparison.kind == "tags":
+            found["tags"] = metrics.by_tag(comparison)
+        if comparison.kind == "json":
+            found["fields"] = metrics.by_field(comparison)
         if rows.groups:
             found["groups"] = metrics.by_group(measures, rows.groups)
         if any(prediction.unfamiliar is not None for prediction in predictions):
@@ -131,12 +138,12 @@ class Evaluation:
             "predictions_path": "".join(_prediction_lines(rows, references, predictions)),
         }
         if settings.report:
-            errors = comparison.measure("cer")
+            errors = metrics.row_errors(comparison)
             listed = [
-                ReportRow(row, references[index], predictions[index], errors.value([index]), likelihood.loss_of(row))
+                ReportRow(row, references[index], predictions[index], errors[index], likelihood.loss_of(row))
                 for index, row in enumerate(good)
             ]
-            texts["report"] = render_report(scores, data, listed, group_by=settings.group_by)
+            texts["report"] = render_report(scores, model, data, listed, group_by=settings.group_by)
         try:
             for flag, output in self.outputs.items():
                 output.write_text(texts[flag])

@@ -4,7 +4,6 @@ import functools
 import math
 import numbers
 import re
-import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,48 +15,18 @@ import numpy as np
 from multi_token import compat
 from multi_token.data.records import Record
 from multi_token.errors import MultiTokenError
-from multi_token.inputs.conversation import split_reasoning
+from multi_token.evaluation import answer_kinds
+from multi_token.evaluation.answer_kinds import UNSPACED, Kind, comparable, final_text, json_value, normalise
 from multi_token.plugins import Registry
 
 MOST_CLASSES, _FEW_CLASSES = 100, 20
 _Z, _RESAMPLES = 1.959964, 1000
-# Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han put no spaces between words, so each character counts as one.
-_UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3005\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
-_SAME_MARKS = str.maketrans("’‘ʼ−–‐", "'''---")
-_MEANINGFUL_MARKS = re.compile(
-    r"""
-    (?<=\d)[^\w\s](?=\d)  # 12.50, 1/2, 10:30
-    | (?<!\w)-(?=[.$€£]?\d)  # -5
-    | (?<![\w.])\.(?=\d)  # .5
-    | (?<=\w)'(?=\w)  # we're
-    | (?<=\w)-(?![\w-])  # A-
-    | [%‰\#&@]
-    """,
-    re.VERBOSE,
-)
+_FOR_KIND = {
+    "number": ["mae", "r2", "unparsable"],
+    "tags": ["tag_precision", "tag_recall", "tag_f1"],
+    "json": ["valid_json", "field_accuracy"],
+}
 OTHER = "(other)"  # Stands for any answer that is no class. No normalised text has brackets.
-
-
-def normalise(text: str) -> str:
-    """Words in lower case, with one space between them, and only the punctuation that tells two apart."""
-    text = unicodedata.normalize("NFC", "".join(map(_plain_form, text))).lower().translate(_SAME_MARKS)
-    text = re.sub(f"[{_UNSPACED}]", r" \g<0> ", text)
-    kept = {match.start() for match in _MEANINGFUL_MARKS.finditer(text)}
-    chars = (
-        " " if unicodedata.category(char)[0] == "P" and index not in kept else char for index, char in enumerate(text)
-    )
-    return " ".join("".join(chars).split() or text.split())  # An answer may be nothing but a mark.
-
-
-def _plain_form(char: str) -> str:
-    """Full-width letters and ligatures become plain ones, but 2² must not become 22."""
-    keep = unicodedata.decomposition(char).startswith(("<super>", "<sub>", "<fraction>"))
-    return char if keep else unicodedata.normalize("NFKC", char)
-
-
-def final_text(answer: str) -> str:
-    """Reasoning is not scored."""
-    return split_reasoning(answer)[1].strip()
 
 
 @dataclass(frozen=True)
@@ -91,13 +60,21 @@ class Comparison:
     """Answers beside their references. Each score is computed when it is first asked for."""
 
     def __init__(
-        self, references: Sequence[Sequence[str]], predictions: Sequence[str], rows: Sequence[Record] = ()
+        self,
+        references: Sequence[Sequence[str]],
+        predictions: Sequence[str],
+        rows: Sequence[Record] = (),
+        kind: Kind | None = None,
     ) -> None:
         self.rows = rows
         self.references = [[final_text(text) for text in accepted] for accepted in references]
         self.predictions = [final_text(text) for text in predictions]
-        self.wanted = [tuple(map(normalise, accepted)) for accepted in self.references]
-        self.given = [normalise(text) for text in self.predictions]
+        firsts = [accepted[0] for accepted in self.references]
+        self.kind = kind or answer_kinds.kind_of(firsts)
+        self.unit = answer_kinds.usual_unit(firsts)[0] if self.kind == "number" else ""
+        spell = functools.cache(functools.partial(comparable, kind=self.kind, unit=self.unit))
+        self.wanted = [tuple(spell(text, accepted[0]) for text in accepted) for accepted in self.references]
+        self.given = [spell(text, first) for text, first in zip(self.predictions, firsts, strict=True)]
         self._measures: dict[str, Measure] = {}
 
     def __getitem__(self, name: str) -> float:
@@ -117,11 +94,15 @@ class Comparison:
     def has_classes(self) -> bool:
         """Whether the references are a small set."""
         count = len({wanted[0] for wanted in self.wanted})
-        are_few_words = count <= _FEW_CLASSES and not self._has_phrases
+        if self.kind in ("tags", "json"):
+            return False
+        are_few_words = count <= _FEW_CLASSES and not self._has_phrases and self.kind == "text"
         return count <= MOST_CLASSES and (2 * count <= len(self.wanted) or are_few_words)
 
     @property
     def usual_names(self) -> list[str]:
+        if self.kind != "text":
+            return ["exact_match", *_FOR_KIND[self.kind], *(["macro_f1"] if self.has_classes else [])]
         for_text = ["chrf", "bleu"] if self._has_phrases or not self.has_classes else []
         return ["exact_match", "wer", "cer", *for_text, *(["macro_f1"] if self.has_classes else [])]
 
@@ -178,7 +159,8 @@ def _exact_match(comparison: Comparison) -> Measure:
 
 
 def _error_rate(comparison: Comparison, *, spelled: bool) -> Measure:
-    pairs = list(zip(comparison.wanted, comparison.given, strict=True))
+    written = zip(comparison.references, comparison.predictions, strict=True)
+    pairs = [(tuple(map(normalise, accepted)), normalise(text)) for accepted, text in written]
     errors = {pair: _fewest_errors(*pair, spelled=spelled) for pair in set(pairs)}
     return Measure(np.array([errors[pair] for pair in pairs]), _rate)
 
@@ -199,6 +181,74 @@ def _ngram_overlap(comparison: Comparison, *, of_words: bool) -> Measure:
     return Measure(np.array(counts), of_totals)
 
 
+def _numbers(comparison: Comparison) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's nearest reference and its answer. NaN stands for what is no number."""
+
+    def read(text: str) -> float:
+        return math.nan if (number := answer_kinds.number_in(text, comparison.unit)) is None else float(number)
+
+    given = np.array([read(text) for text in comparison.predictions])
+    pairs = zip(comparison.references, given, strict=True)
+    wanted = np.array([min(map(read, accepted), key=lambda value: abs(value - answer)) for accepted, answer in pairs])
+    if np.isnan(wanted).all():
+        raise MultiTokenError("This score is for numbers, and none of the references is one.")
+    return wanted, given
+
+
+def _number_errors(comparison: Comparison, *, squared: bool) -> Measure:
+    """An answer that is no number counts as the references' mean, so that giving none never helps."""
+    wanted, given = _numbers(comparison)
+    mean = np.nanmean(wanted)
+    errors = np.nan_to_num(given, nan=mean) - wanted
+    counted = ~np.isnan(wanted)
+    if not squared:
+        return Measure(np.nan_to_num(np.stack([np.abs(errors), counted], 1)), _rate)
+    return Measure(np.nan_to_num(np.stack([errors**2, wanted - mean, (wanted - mean) ** 2, counted], 1)), _r2)
+
+
+def _r2(totals: np.ndarray) -> float:
+    errors, total, squares, count = totals
+    spread = squares - total**2 / max(1, count)
+    return 1 - errors / spread if spread > 1e-12 * squares else float(not errors)
+
+
+def _tag_sets(comparison: Comparison) -> list[tuple[frozenset[str], frozenset[str]]]:
+    """Each row's nearest reference and its answer."""
+    given = map(answer_kinds.tags_of, comparison.predictions)
+    return [
+        (min(map(answer_kinds.tags_of, accepted), key=lambda wanted: len(wanted ^ tags)), tags)
+        for accepted, tags in zip(comparison.references, given, strict=True)
+    ]
+
+
+def _tag_overlap(comparison: Comparison, *, of_wanted: int, of_given: int) -> Measure:
+    """The right tags, as a share of the wanted ones, of the given ones, or of both."""
+    counts = [
+        ((of_wanted + of_given) * len(wanted & given), of_wanted * len(wanted) + of_given * len(given))
+        for wanted, given in _tag_sets(comparison)
+    ]
+    return Measure(np.array(counts), _rate)
+
+
+def _field_hits(comparison: Comparison) -> list[dict[str, bool]]:
+    """For each row, whether the answer has each field of its nearest reference right."""
+    rows = []
+    for accepted, text in zip(comparison.references, comparison.predictions, strict=True):
+        given = {} if (value := json_value(text)) is None else answer_kinds.fields_of(value)
+        wanted = (answer_kinds.fields_of(json_value(reference)) for reference in accepted)
+        hits = ({name: given.get(name) == field for name, field in fields.items()} for fields in wanted)
+        rows.append(max(hits, key=lambda found: sum(found.values())))
+    return rows
+
+
+def _field_accuracy(comparison: Comparison) -> Measure:
+    return Measure(np.array([(sum(hits.values()), len(hits)) for hits in _field_hits(comparison)]), _rate)
+
+
+def _valid_json(comparison: Comparison) -> Measure:
+    return share_of([json_value(text) is not None for text in comparison.predictions])
+
+
 for _name, _metric in {
     "exact_match": Metric(_exact_match, greater_is_better=True),
     "wer": Metric(functools.partial(_error_rate, spelled=False), greater_is_better=False),
@@ -206,13 +256,21 @@ for _name, _metric in {
     "chrf": Metric(functools.partial(_ngram_overlap, of_words=False), greater_is_better=True),
     "bleu": Metric(functools.partial(_ngram_overlap, of_words=True), greater_is_better=True),
     "macro_f1": Metric(_f1_by_class, greater_is_better=True),
+    "mae": Metric(functools.partial(_number_errors, squared=False), greater_is_better=False),
+    "r2": Metric(functools.partial(_number_errors, squared=True), greater_is_better=True),
+    "unparsable": Metric(lambda rows: share_of(np.isnan(_numbers(rows)[1]).tolist()), greater_is_better=False),
+    "tag_precision": Metric(functools.partial(_tag_overlap, of_wanted=0, of_given=1), greater_is_better=True),
+    "tag_recall": Metric(functools.partial(_tag_overlap, of_wanted=1, of_given=0), greater_is_better=True),
+    "tag_f1": Metric(functools.partial(_tag_overlap, of_wanted=1, of_given=1), greater_is_better=True),
+    "valid_json": Metric(_valid_json, greater_is_better=True),
+    "field_accuracy": Metric(_field_accuracy, greater_is_better=True),
 }.items():
     METRICS.add(_name, _metric, module=__name__)
 
 
 def _spelled(text: str) -> str:
     """Each character as a word of its own."""
-    return " ".join(re.sub(f" ?([{_UNSPACED}]) ?", r"\1", text).replace(" ", "␣"))
+    return " ".join(re.sub(f" ?([{UNSPACED}]) ?", r"\1", text).replace(" ", "␣"))
 
 
 def _fewest_errors(references: Sequence[str], answer: str, *, spelled: bool) -> tuple[int, int]:
@@ -257,8 +315,19 @@ class Scores(TypedDict):
     rows: int
     loss: float
     exact_match: float
-    wer: float
-    cer: float
+    answer_kind: Kind
+    wer: NotRequired[float]
+    cer: NotRequired[float]
+    mae: NotRequired[float]
+    r2: NotRequired[float]
+    unparsable: NotRequired[float]
+    tag_precision: NotRequired[float]
+    tag_recall: NotRequired[float]
+    tag_f1: NotRequired[float]
+    tags: NotRequired[dict[str, ClassScores]]
+    valid_json: NotRequired[float]
+    field_accuracy: NotRequired[float]
+    fields: NotRequired[dict[str, float]]
     chrf: NotRequired[float]
     bleu: NotRequired[float]
     macro_f1: NotRequired[float]
@@ -279,7 +348,7 @@ class Scores(TypedDict):
 def baseline(comparison: Comparison, names: Sequence[str]) -> dict[str, str | float]:
     ((commonest, _),) = Counter(wanted[0] for wanted in comparison.wanted).most_common(1)
     answer = _spellings(comparison)[commonest]
-    always = Comparison(comparison.references, [answer] * len(comparison.references), comparison.rows)
+    always = Comparison(comparison.references, [answer] * len(comparison.references), comparison.rows, comparison.kind)
     return {"answer": answer, **{name: always[name] for name in names}}
 
 
@@ -309,6 +378,40 @@ def by_class(comparison: Comparison) -> tuple[dict[str, ClassScores], Confusion]
     size = len(classes) + (OTHER in given)
     labels = [spelling[name] for name in [*classes, OTHER][:size]]
     return table, Confusion(labels=labels, matrix=matrix[:size, :size].tolist())
+
+
+def by_tag(comparison: Comparison) -> dict[str, ClassScores]:
+    """For the commonest of the references' tags."""
+    sets = _tag_sets(comparison)
+    wanted, given = (Counter(tag for pair in sets for tag in sorted(pair[side])) for side in (0, 1))
+    right = Counter(tag for pair in sets for tag in pair[0] & pair[1])
+    return {
+        tag: ClassScores(
+            rows=rows,
+            accuracy=right[tag] / rows,
+            precision=right[tag] / max(1, given[tag]),
+            f1=2 * right[tag] / (rows + given[tag]),
+        )
+        for tag, rows in sorted(wanted.most_common(10 * MOST_CLASSES))
+    }
+
+
+def by_field(comparison: Comparison) -> dict[str, float]:
+    """For the commonest of the references' fields, how often each is right."""
+    rows = _field_hits(comparison)
+    counts = Counter(name for hits in rows for name in hits)
+    right = Counter(name for hits in rows for name, is_right in hits.items() if is_right)
+    return {name: right[name] / count for name, count in counts.most_common(MOST_CLASSES)}
+
+
+def row_errors(comparison: Comparison) -> list[float]:
+    """How wrong each row is, for putting the worst first. It is 0 only for an exact match."""
+    name = {"text": "cer", "number": "mae", "tags": "tag_f1", "json": "field_accuracy"}[comparison.kind]
+    measure, errors = comparison.measure(name), []
+    for row, (is_right, _) in enumerate(comparison.measure("exact_match").counts):
+        size = 1 - measure.value([row]) if METRICS[name].greater_is_better else measure.value([row])
+        errors.append(0.0 if is_right else max(size, 1e-9))
+    return errors
 
 
 def by_group(measures: Mapping[str, Measure], groups: Sequence[str]) -> dict[str, dict[str, float]]:

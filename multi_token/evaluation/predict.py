@@ -12,11 +12,11 @@ from pathlib import Path
 from pydantic import JsonValue
 
 from multi_token.data import folders
+from multi_token.data.answer_columns import columns_of
 from multi_token.data.dataset import Conversations
 from multi_token.data.records import Record
 from multi_token.data.report import allowed_bad_rows
 from multi_token.data.sources import Rows, given_rows
-from multi_token.data.tables import column_key
 from multi_token.digests import checksum, digest, path_digest
 from multi_token.errors import InputError, MultiTokenError
 from multi_token.evaluation import output_file
@@ -27,6 +27,7 @@ from multi_token.inputs.feature_cache import open_cache
 from multi_token.inputs.processor import FeatureStore, Processor
 from multi_token.loading.builder import DescribedModel
 from multi_token.media.source import Access, content_hash
+from multi_token.media.tables import column_key
 from multi_token.outputs import Inputs
 from multi_token.settings.data import PredictFileSettings, PredictSettings
 from multi_token.settings.sampling import SamplingOptions
@@ -90,6 +91,8 @@ class FilePrediction:
             modality.settings.projector == "description" for modality in processor.modalities.values()
         )
         self.added[1:1] = ["confidence", "unfamiliar"] if self.recognises else []
+        self.fields = list(columns_of(processor.answer_form.schema)) if processor.answer_form else []
+        self.added[1:1] = [f"prediction_{name}" if column_key(name) in self.added else name for name in self.fields]
         data = _open(self.rows, processor.for_disk_cache(), self.settings, store, self.path)
         self.output.spare(model_inputs)
         self.output.spare(data.inputs())
@@ -164,6 +167,7 @@ class FilePrediction:
             recognition = [confidence, outcome.unfamiliar] if self.recognises else []
             added = [
                 outcome.text,
+                *(outcome.fields.get(name) for name in self.fields),
                 *recognition,
                 *(round(value, 6) for value in (outcome.probabilities or {}).values()),
                 None,

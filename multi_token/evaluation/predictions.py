@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
+from pydantic import JsonValue
 from torch import Tensor
 from torch.nn import functional
 from tqdm.auto import tqdm
@@ -16,6 +17,7 @@ from tqdm.auto import tqdm
 from multi_token.data.dataset import Conversations
 from multi_token.data.records import Record
 from multi_token.errors import InputError, MultiTokenError, quoted
+from multi_token.evaluation.answer_kinds import final_text, json_value
 from multi_token.inference.completion import Completion, FinishReason
 from multi_token.inference.frontend import EngineFrontend
 from multi_token.inference.sampler import Sampler
@@ -41,6 +43,12 @@ class Prediction:
     # With an aligned sense: how likely its items were recognised rightly, and whether any is unlike those in training.
     confidence: float | None = None
     unfamiliar: bool | None = None
+
+    @property
+    def fields(self) -> dict[str, JsonValue]:
+        """Those of an answer that is a JSON object."""
+        value = json_value(final_text(self.text))
+        return value if isinstance(value, dict) else {}
 
 
 def in_batches(values: Iterable[Value], total: int | None, size: int, label: str) -> Iterator[list[Value]]:

@@ -9,23 +9,40 @@ from pathlib import Path
 import jinja2
 
 from multi_token.data.dataset import Conversations, last_learned
-from multi_token.data.tables import cell_of, column_key
-from multi_token.evaluation.metrics import Scores
+from multi_token.evaluation.metrics import METRICS, Scores
 from multi_token.evaluation.predictions import Prediction
 from multi_token.inputs.conversation import Item, items_of
+from multi_token.loading.builder import DescribedModel
 from multi_token.media.previews import Preview, preview
 from multi_token.media.source import Access
+from multi_token.media.tables import cell_of, column_key
 
 MOST_ROWS, MEDIA_BYTES, _ITEMS_A_ROW = 200, 8_000_000, 4
-_TITLES = {
-    "exact_match": "Exact match",
-    "macro_f1": "Macro F1",
-    "preference_accuracy": "Preference accuracy",
-    "wer": "Word errors",
-    "cer": "Character errors",
-    "chrf": "chrF",
-    "bleu": "BLEU",
+# For each score, its title and what it means.
+_SCORES = {
+    "exact_match": ("Exact match", "The share of rows whose answer is right."),
+    "macro_f1": (
+        "Macro F1",
+        "How well each class is found and not mistaken, with rare classes counting as much as common ones.",
+    ),
+    "preference_accuracy": ("Preference accuracy", "How often the better of two answers is the likelier one."),
+    "wer": ("Word errors", "Words that are wrong, missing or added, as a share of the right answers' words."),
+    "cer": ("Character errors", "The same for letters."),
+    "chrf": ("chrF", "How many runs of letters the answers share with the right ones, from 0 to 100."),
+    "bleu": ("BLEU", "How many runs of words the answers share with the right ones, from 0 to 100."),
+    "mae": ("Mean absolute error", "How far a number is from the right one on average, in the answers' own unit."),
+    "r2": ("R²", "1 if every number is right, and 0 if always giving their mean would do as well."),
+    "unparsable": (
+        "Not a number",
+        "The share of answers that are no number. Each counts as the mean of the right ones.",
+    ),
+    "tag_precision": ("Tag precision", "The share of the given tags that are right."),
+    "tag_recall": ("Tag recall", "The share of the right tags that were given."),
+    "tag_f1": ("Tag F1", "Precision and recall in one figure."),
+    "valid_json": ("Valid JSON", "The share of answers that a program can read."),
+    "field_accuracy": ("Right fields", "The share of all fields that have the right value."),
 }
+_HEADLINES = {"number": "mae", "tags": "tag_f1", "json": "field_accuracy"}
 
 
 @dataclass(frozen=True)
@@ -33,11 +50,13 @@ class ReportRow:
     record: int
     references: list[str]
     prediction: Prediction
-    error: float  # In characters.
+    error: float  # 0 if it is right.
     loss: float
 
 
-def render_report(scores: Scores, data: Conversations, rows: Sequence[ReportRow], *, group_by: str | None) -> str:
+def render_report(
+    scores: Scores, model: DescribedModel, data: Conversations, rows: Sequence[ReportRow], *, group_by: str | None
+) -> str:
     shown, room = [], MEDIA_BYTES
     for row in heapq.nlargest(MOST_ROWS, rows, key=lambda row: (row.error > 0, _rank(row, scores), row.loss)):
         turns = data.parse(record := data[row.record])
@@ -48,17 +67,34 @@ def render_report(scores: Scores, data: Conversations, rows: Sequence[ReportRow]
             media.append((_name_of(item), small))
         group = cell_of(record.parsed(), column_key(group_by)) if group_by else None
         shown.append({"row": row, "place": record.place, "question": asked[-1].text, "media": media, "group": group})
+    names = [name for name in dict.fromkeys([*_SCORES, *scores["intervals"]]) if name in scores]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {"figure": _figure, "short": _short}
     return environment.get_template("report.html").render(
         scores=scores,
-        titles={name: _TITLES.get(name, name) for name in (*_TITLES, *scores["intervals"]) if name in scores},
+        titles={name: _SCORES.get(name, [name])[0] for name in names},
+        meanings={name: _SCORES.get(name, ["", "A score of your own."])[1] for name in names},
+        lower_is_better={name for name in names if name in METRICS.entries and not METRICS[name].greater_is_better},
+        headline=_HEADLINES.get(
+            scores["answer_kind"], "wer" if "chrf" in scores and "classes" not in scores else "exact_match"
+        ),
+        model=_model_name(model),
+        base=Path(model.base_name).name if os.path.isabs(model.base_name) else model.base_name,
+        modalities=list(model.processor.modalities),
+        wrong=sum(row.error > 0 for row in rows),
         dataset=Path(data.source.name).name,
         rows=shown,
         group_by=group_by,
     )
+
+
+def _model_name(model: DescribedModel) -> str:
+    """Its folder's name. The whole path would tell a reader of the page about the machine."""
+    if not (folder := model.origin.tokenizer_folder):
+        return Path(model.base_name).name
+    return folder.parents[1].name.split("--")[-1] if folder.parent.name == "snapshots" else folder.resolve().name
 
 
 def _rank(row: ReportRow, scores: Scores) -> float:
@@ -80,7 +116,10 @@ def _name_of(item: Item) -> str:
 
 
 def _figure(value: float, name: str = "") -> str:
-    return f"{value:.1f}" if name in ("chrf", "bleu") else f"{value:.1%}"
+    if name in ("chrf", "bleu"):
+        return f"{value:.1f}"
+    is_share = not name or (name in _SCORES and name not in ("mae", "r2"))
+    return f"{value:.1%}" if is_share else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
 
 
 def _short(value: object, length: int = 1_000) -> str:

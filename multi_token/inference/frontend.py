@@ -25,7 +25,7 @@ from multi_token.inputs.prompt import Prompt
 from multi_token.media.source import Access
 from multi_token.model import MultimodalLM
 from multi_token.projectors import Projector
-from multi_token.settings.sampling import SamplingOptions
+from multi_token.settings.sampling import ResponseFormat, SamplingOptions
 from multi_token.settings.serving import EngineSettings
 
 _ENTRY_BYTES = 1_000  # What an entry costs besides its tensor.
@@ -115,6 +115,9 @@ class EngineFrontend:
     ) -> Completion:
         """Where several checkpoints share the engine, the prompt must be `projected`."""
         prompt_builder, context = self.processor.prompt_builder, self.processor.context
+        if prompt.schema and not sampler.constraint and not prompt.settled_answer:
+            form = ResponseFormat.parse({"type": "json_schema", "json_schema": {"schema": prompt.schema}})
+            (sampler,) = self.samplers(sampler.options.model_copy(update={"response_format": form}))
         return Completion(
             prompt,
             sampler,

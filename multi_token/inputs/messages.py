@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
+import numpy as np
 from PIL import Image
 
 from multi_token.errors import InputError, quoted, suggestion
@@ -60,13 +61,27 @@ def as_items(value: object, modality: Modality) -> list[object]:
     is_vector = modality.media_type == "vector" and value and isinstance(value[0], numbers.Real)
     is_frames = modality.media_type == "video" and value and all(map(_is_frame, value))
     is_signal = modality.media_type == "signal" and value and _is_signal(value)
-    return [value] if is_vector or is_frames or is_signal else value
+    is_picture = modality.media_type == "image" and _is_picture(value)
+    return [value] if is_vector or is_frames or is_signal or is_picture else value
+
+
+def _is_picture(value: object) -> bool:
+    """Rows of grey levels, or of colours, or three planes of them. A table holds an array so."""
+    shape = []
+    while isinstance(value, list | np.ndarray) and len(value):
+        if isinstance(value, np.ndarray) and value.ndim > 1:  # An entry of a list of pictures.
+            return False
+        shape.append(len(value))
+        value = value[0]
+    is_coloured = len(shape) == 3 and (shape[2] <= 4 or shape[0] == 3)
+    return isinstance(value, numbers.Real) and (len(shape) == 2 or is_coloured)
 
 
 def _is_signal(value: list[object]) -> bool:
     """Numbers, or several rows of them."""
     first = value[0][0] if isinstance(value[0], list) and value[0] and len(value) > 1 else value[0]
-    return isinstance(first, numbers.Real)
+    is_row = isinstance(first, np.ndarray) and first.ndim == 1 and len(value) > 1  # As pandas gives a list of lists.
+    return is_row or isinstance(first, numbers.Real)
 
 
 def _is_frame(value: object) -> bool:

@@ -19,10 +19,10 @@ from transformers import PreTrainedTokenizerBase
 
 from multi_token import compat
 from multi_token.errors import InputError, MultiTokenError, OutOfMemoryError, is_out_of_memory, summary
-from multi_token.inputs.conversation import Conversation, Item, Turn, items_of, with_items
+from multi_token.inputs.conversation import Conversation, Item, Turn, asked_text, items_of, with_items
 from multi_token.inputs.dialect import switch_thinking_on, with_date
 from multi_token.inputs.feature_cache import KnownLengths
-from multi_token.inputs.prompt import Media, Prompt, Span, with_features
+from multi_token.inputs.prompt import AnswerForm, Media, Prompt, Span, with_features
 from multi_token.inputs.rendering import LaidOut
 from multi_token.inputs.template import PromptBuilder
 from multi_token.media import limits
@@ -31,7 +31,7 @@ from multi_token.modalities.base import Modality, own_code_digest
 from multi_token.modalities.encoder import Encoder
 from multi_token.modalities.native import Native
 from multi_token.modalities.segments import Description, FeatureRows, Segment
-from multi_token.projectors.description import UNFAMILIAR, DescriptionProjector
+from multi_token.projectors.description import UNFAMILIAR, DescriptionProjector, question_key
 
 Change = Callable[[Modality, object], object]  # Gives other content for an item, as augmentation does.
 _UNLIMITED = nullcontext()
@@ -63,6 +63,7 @@ class Processor:
         self.fingerprints = {name: modality.fingerprint() + own_code_digest() for name, modality in modalities.items()}
         self.uncached = frozenset(name for name, modality in modalities.items() if not modality.worth_caching)
         self.questions: Mapping[str, str] = {}  # For a modality, what training asked about most of its items.
+        self.answer_form: AnswerForm | None = None
         # The model fills this in, for every copy. Until then, rows can be checked but no item is recognised.
         self.recognisers: dict[str, DescriptionProjector] = {}
         self.aligning: frozenset[str] = frozenset()  # Modalities whose training prompts need no recognition.
@@ -86,6 +87,11 @@ class Processor:
         asking = copy.copy(self)
         asking.questions = {**self.questions, **questions}
         return asking
+
+    def with_answer_form(self, form: AnswerForm | None) -> Self:
+        answering = copy.copy(self)
+        answering.answer_form = form or self.answer_form
+        return answering
 
     def with_settings(self, name: str, changes: Mapping[str, object]) -> Self:
         """A copy in which one modality has another pooling or projector."""
@@ -221,7 +227,11 @@ class Processor:
         """With the generation prompt, or, if it ends in an answer, as the last of its `training_prompts`."""
         if turns[-1].is_learned:
             return self.training_prompts(turns, store)[-1]
-        return self._checked(self.prompt_builder.question(self._laid_out(turns, store, self.recognisers.keys())))
+        prompt = self._checked(self.prompt_builder.question(self._laid_out(turns, store, self.recognisers.keys())))
+        form = self.answer_form
+        if form and items_of(turns[-1:]) and question_key(asked_text(turns[-1:])) in ("", *form.questions):
+            return replace(prompt, schema=form.schema)
+        return prompt
 
     def training_prompts(self, turns: list[Turn[Media]], store: FeatureStore | None = None) -> list[Prompt]:
         return [

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import NotRequired, Self, TypedDict
 
+from pydantic import JsonValue
 from torch import Tensor
 
 from multi_token.projectors.description import Recognition
@@ -59,12 +60,21 @@ def moved(span: Span, start: int) -> Span:
 
 
 @dataclass(frozen=True)
+class AnswerForm:
+    """The JSON that a model has learned to answer some questions with."""
+
+    schema: dict[str, JsonValue]
+    questions: list[str]  # Their keys.
+
+
+@dataclass(frozen=True)
 class Prompt:
     ids: list[int]
     spans: list[Span]
     labels: list[int]  # Not shifted. IGNORE everywhere but on answers and the ends of their turns.
     answers: tuple[int, ...] = ()  # The turns that are labelled.
     recognitions: tuple[Recognition, ...] = ()  # Of the described items in the last turn that has any.
+    schema: dict[str, JsonValue] | None = None  # What its answer is held to, unless the caller gives another.
 
     @property
     def settled_answer(self) -> list[int] | None:

@@ -66,6 +66,7 @@ def resolve(
     processor = Processor(prompt_builder, modalities, context, text_config.vocab_size).with_questions(
         description.questions
     )
+    processor = processor.with_answer_form(description.answer_form)
     for name, encoder in processor.encoders.items():
         encoder.half_dtype = half
         _check_encoder(encoder, description)

@@ -22,6 +22,7 @@ from transformers import PreTrainedModel
 
 from multi_token.digests import checksum, digest
 from multi_token.errors import MultiTokenError, summary
+from multi_token.inputs.prompt import AnswerForm
 from multi_token.modalities.encoder import TunedWeights
 from multi_token.settings.base import Settings
 from multi_token.settings.modalities import ModalitySpec
@@ -126,6 +127,7 @@ class ModelDescription:
     tuned_encoders: Mapping[str, TunedWeights] = field(default_factory=dict)
     encoder_checksums: Mapping[str, JsonValue] = field(default_factory=dict)  # Of the encoders that were trained with.
     questions: Mapping[str, str] = field(default_factory=dict)  # For a modality, what it was trained to answer.
+    answer_form: AnswerForm | None = None
     max_tiles: int | None = None  # Asked for now, for every modality that can cut pictures.
     prompt_style: PromptStyle = "template"
     chat_template: str | None = None

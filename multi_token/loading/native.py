@@ -74,7 +74,7 @@ def import_native_model(name: str, revision: str | None, config: PreTrainedConfi
     template = template["default"] if isinstance(template, dict) else template
     if "bos_token" not in template and tokenizer("a").input_ids[0] == tokenizer.bos_token_id:
         template = "{{ bos_token }}" + template  # Its processor leaves that to the tokenizer.
-    shared = {"encoder": name, "revision": revision, "projector": "native"}
+    shared = {"encoder": name, "revision": revision, "projector": "native", "media_version": 2}
     specs = []
     for kind, (modality, component, tower, part_types) in _KINDS.items():
         if hasattr(processor, component) and getattr(answering_part(config), tower, None) is not None:

@@ -13,11 +13,15 @@ from multi_token.media import limits
 from multi_token.media.excerpt import Excerpt
 
 Block = tuple[np.ndarray, int]  # Mono samples and their rate.
+_LOUDEST = 2  # Floats may pass 1 a little.
 _CANCELLED = 0.1  # Of the energy that the average of unrelated channels would have.
 
 
-def decode_audio(content: object, rate: int) -> np.ndarray:
-    """float32 samples at `rate`, from a file's bytes, {"array", "sampling_rate"} or an (array, rate) pair."""
+def decode_audio(content: object, rate: int, *, as_played: bool = True) -> np.ndarray:
+    """float32 samples at `rate`, from a file's bytes, {"array", "sampling_rate"} or an (array, rate) pair.
+
+    `as_played` puts a video's sound on the clock of its picture.
+    """
     if not isinstance(content, bytes | Excerpt):
         return _join([_array_block(content)], rate)
     excerpt = content if isinstance(content, Excerpt) else Excerpt(content)
@@ -32,7 +36,7 @@ def decode_audio(content: object, rate: int) -> np.ndarray:
     from multi_token.media import container
 
     try:
-        return _join(container.audio_blocks(excerpt), rate, excerpt)
+        return _join(container.audio_blocks(excerpt, as_played=as_played), rate, excerpt)
     except container.ERRORS as error:
         raise InputError(
             f"it is not audio in a supported format, or it is damaged: {container.reason(error)}"
@@ -50,8 +54,14 @@ def _array_block(content: object) -> Block:
         raise InputError("the audio array must hold numbers, in rows of equal length") from error
     if samples.ndim not in (1, 2) or samples.size == 0:
         raise InputError(f"the audio array is empty or has the wrong shape {samples.shape}")
-    if isinstance(content[0], np.ndarray) and content[0].dtype in (np.int16, np.int32):
-        samples /= -np.iinfo(content[0].dtype).min
+    if (kind := np.asarray(content[0]).dtype).kind in "iu" and kind.itemsize < 8:
+        half = 2 ** (8 * kind.itemsize - 1)
+        samples = (samples - half * (kind.kind == "u")) / half
+    elif np.abs(samples).max() > _LOUDEST and not (samples % 1).any():
+        raise InputError(
+            "its samples are integers of an unknown range. Give them from -1 to 1, or as an array of their own type, "
+            "such as int16"
+        )
     if samples.ndim == 2:
         samples = Downmix()(samples.T if samples.shape[0] <= samples.shape[1] else samples)
     return samples, int(content[1])

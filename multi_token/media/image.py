@@ -89,8 +89,9 @@ def _open(content: object) -> Image.Image:
         return content
     if isinstance(content, bytes):
         return Image.open(io.BytesIO(content), formats=FORMATS)
-    if hasattr(content, "__array__"):
-        return _from_array(np.asarray(content))
+    if hasattr(content, "__array__") or isinstance(content, list):
+        array = np.asarray(content)
+        return _from_array(np.array(array.tolist()) if array.dtype == object else array)
     raise InputError(f"an image must be a path, a URL or a data: URI, not a {type(content).__name__}")
 
 
@@ -103,7 +104,9 @@ def _from_array(array: np.ndarray) -> Image.Image:
         raise InputError(f"an array of shape {array.shape} is not one picture of up to four channels")
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[:, :, 0]
-    if array.ndim == 2:
+    if array.dtype.kind not in "biuf":
+        raise InputError("a picture that is given as a list must hold numbers")
+    if array.ndim == 2 and not (array.dtype.kind == "f" and 0 <= array.min() <= array.max() <= 255):  # A deep grey.
         return Image.fromarray(array.astype(np.int32) if array.dtype == np.int64 else array)
     if array.dtype != np.uint8:
         if not 0 <= array.min() <= array.max() <= 255:

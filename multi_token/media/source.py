@@ -95,7 +95,7 @@ class Access:
 
     def _find_record(self, record: dict[str, object]) -> object:
         if times := [key for key in TIME_KEYS if key in record]:
-            raise InputError(f"{times[0]} applies only to sound and video")
+            raise InputError(f"{times[0]} applies only to sound, video and signals")
         if "dataset_args" in record:
             if not self.trusted:
                 raise AccessError("dataset references are not accepted over HTTP. Send a data: URI")
@@ -187,8 +187,11 @@ def content_hash(content: object) -> str:
         layout = (content.mode, content.size, content.getpalette(None), content.getexif().get(0x0112))
         described = repr((layout, content.info.get("transparency"), content.info.get("icc_profile")))
         data = content.tobytes()
+    elif hasattr(content, "to_csv"):  # A table's names and its index are part of it.
+        described, data = "table", content.to_csv().encode()
     elif hasattr(content, "__array__"):
         array = np.asarray(content)
+        array = np.array(array.tolist()) if array.dtype == object else array  # Or its bytes would be addresses.
         described = f"array {array.dtype} {array.shape}"
         data = array.tobytes()
     else:

@@ -32,10 +32,13 @@ def decode_video(content: object, count: int, choose: Chooser = evenly_spaced) -
     return decode_clip(content, count, choose).frames
 
 
-def decode_clip(content: object, count: int, choose: Chooser = evenly_spaced, *, fps: float | None = None) -> Clip:
+def decode_clip(
+    content: object, count: int, choose: Chooser = evenly_spaced, *, fps: float | None = None, as_played: bool = True
+) -> Clip:
     """From a file's bytes, or from a list of frames. With `fps`, so many a second, and `count` at the most.
 
-    Listed frames have no times, and are taken to lie `fps` to the second, or else one.
+    Listed frames have no times, and are taken to lie `fps` to the second, or else one. `as_played` takes what a player
+    shows at evenly spaced times. Otherwise `choose` picks among the frames as they are stored.
     """
 
     def indices(total: int, seconds: float) -> list[int]:
@@ -54,8 +57,13 @@ def decode_clip(content: object, count: int, choose: Chooser = evenly_spaced, *,
         )
     from multi_token.media import container
 
+    excerpt = content if isinstance(content, Excerpt) else Excerpt(content)
     try:
-        return Clip(*container.video_frames(content if isinstance(content, Excerpt) else Excerpt(content), indices))
+        if as_played and (
+            shown := container.shown_frames(excerpt, lambda total, seconds: len(indices(total, seconds)))
+        ):
+            return Clip(*shown)
+        return Clip(*container.video_frames(excerpt, indices))
     except container.ERRORS as error:
         raise InputError(
             f"it is not video in a supported format, or it is damaged: {container.reason(error)}"

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import ClassVar, Generic, Literal, Self, TypeVar, cast
 
+import numpy as np
 import torch
 from pydantic import ConfigDict, Field
 from torch import Tensor, nn
@@ -42,6 +43,8 @@ class ModalitySettings(ProjectorSettings):
     tower: str | None = None  # The part of the encoder's model to use, by its dotted path.
     layer: int = -1
     pooling: Literal["none", "mean", "cls", "adaptive"] = "none"
+    # 1 reads as release 0.2 did: frames by count, a video's sound from its own start, and channels by their place.
+    media_version: Literal[1, 2] = 1
     # Set where the base model's own chat template places the items, with the text that it expects around them.
     template_part: str | None = None
     template_token: str | None = None  # What that template writes for an item, if not the placeholder.
@@ -94,21 +97,30 @@ class Modality(ABC, Generic[Decoded]):
             return item
         if self.media_type == "video" and isinstance(item, list | tuple):
             return access.read_frames(item)
-        return access.read_excerpt(item) if self.media_type in ("audio", "video") else access.read(item)
+        return access.read_excerpt(item) if self.takes_times else access.read(item)
 
     def decode(self, content: object) -> Decoded:
         """What `encode` takes: an RGB image, a mono waveform, a list of frames, or the content itself."""
         if self.media_type == "image":
             content = decode_image(content, enough_pixels=None)  # Only the plugin knows how much detail it needs.
         elif self.media_type == "audio":
-            content = decode_audio(content, self.sampling_rate)
+            content = self.decode_sound(content)
         elif self.media_type == "video":
             content = self.choose_frames(content).frames
         return cast(Decoded, content)
 
     def choose_frames(self, content: object) -> Clip:
         """For video."""
-        return decode_clip(content, self.frames)
+        return decode_clip(content, self.frames, as_played=self.settings.media_version > 1)
+
+    def decode_sound(self, content: object) -> np.ndarray:
+        """For audio."""
+        return decode_audio(content, self.sampling_rate, as_played=self.settings.media_version > 1)
+
+    @property
+    def takes_times(self) -> bool:
+        """Whether an item may name a stretch of its file."""
+        return self.media_type in ("audio", "video")
 
     @abstractmethod
     def encode(self, items: list[Decoded]) -> list[Tensor]:

@@ -27,7 +27,6 @@ from transformers import (
 from transformers.video_utils import VideoMetadata
 
 from multi_token.errors import MultiTokenError, TooLargeError, summary
-from multi_token.media.audio import decode_audio
 from multi_token.media.image import decode_image
 from multi_token.media.source import content_hash
 from multi_token.media.video import Clip, decode_clip
@@ -350,7 +349,7 @@ class NativeAudio(Native):
         return np.random.default_rng(seed).uniform(-0.3, 0.3, self.sampling_rate).astype(np.float32), self.sampling_rate
 
     def media_arguments(self, contents: Sequence[object]) -> dict[str, object]:
-        clips = [decode_audio(content, self.sampling_rate) for content in contents]
+        clips = [self.decode_sound(content) for content in contents]
         return {"audio": clips, "sampling_rate": self.sampling_rate}
 
     def process(self, text: str, contents: Sequence[object]) -> BatchFeature:
@@ -365,7 +364,7 @@ class NativeAudio(Native):
         pieces = text.split(token)
         for index, content in enumerate(contents):
             features = extractor(
-                decode_audio(content, self.sampling_rate),
+                self.decode_sound(content),
                 sampling_rate=self.sampling_rate,
                 padding=True,
                 truncation=False,
@@ -379,7 +378,7 @@ class NativeAudio(Native):
 
     def decode(self, content: object) -> Processed:
         """Some processors cut a long clip with no word, which shows in that another ending changes nothing."""
-        samples, rate = decode_audio(content, self.sampling_rate), self.sampling_rate
+        samples, rate = self.decode_sound(content), self.sampling_rate
         item = super().decode((samples, rate))
         if len(samples) > 30.5 * rate:  # None cuts earlier.
             hum = np.sin(np.arange(rate // 2, dtype=np.float32))

@@ -87,7 +87,7 @@ def middle_run(total: int, count: int) -> list[int]:
 
 class ConsecutiveXClip(XClip):
     def choose_frames(self, content: object) -> Clip:
-        return decode_clip(content, self.frames, middle_run)
+        return decode_clip(content, self.frames, middle_run, as_played=False)
 
 
 class CutDocument(Document):

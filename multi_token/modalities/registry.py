@@ -121,6 +121,8 @@ def build_modality(
     defaults = {"placeholder": f"<{spec.builder}>", "data_key": f"{spec.builder}s", **modality.defaults, **preset}
     if new and "grid" in modality.Settings.model_fields:  # A stored modality that has no grid was trained without one.
         defaults.setdefault("grid", "find")
+    if new and modality.media_type in ("audio", "video", "signal") and not spec.builder.startswith("original:"):
+        defaults["media_version"] = 2
     values = complete_settings(defaults, {**spec.given(), **source})
     if max_tiles and "max_tiles" in modality.Settings.model_fields:
         values["max_tiles"] = max_tiles

@@ -93,7 +93,9 @@ class Video(_HasSound, PatchModality[np.ndarray | Frames]):
             settings.rows_per_step = self.rows
 
     def choose_frames(self, content: object) -> Clip:
-        return decode_clip(content, self.settings.frames, fps=self.settings.fps)
+        return decode_clip(
+            content, self.settings.frames, fps=self.settings.fps, as_played=self.settings.media_version > 1
+        )
 
     def decode(self, content: object) -> np.ndarray | Frames:
         clip = self.choose_frames(content)

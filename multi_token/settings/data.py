@@ -2,7 +2,7 @@
 
 import codecs
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, DirectoryPath, Field
 
@@ -26,11 +26,16 @@ class DataSettings(Settings):
         None, description="The question for rows that have none. Default: the one that was trained."
     )
     media_column: str | None = Field(None, description="A plain table's column of files, if its name is unusual.")
-    answer_column: str | None = Field(None, description="A plain table's column of answers, if its name is unusual.")
+    answer_column: Names | None = Field(
+        None, description="A plain table's column of answers, if its name is unusual. Several make one JSON answer."
+    )
+    answer_kind: Literal["text", "number", "tags", "json"] | None = Field(
+        None, description="How answers are scored: text, number, tags or json. Default: as the references look."
+    )
     describe: str | None = Field(
         None, description='What each item is, as a template over the columns, such as "a {colour} {kind}".'
     )
-    encoding: Encoding | None = Field(None, description="Of a text file that is neither Unicode nor Windows-1252.")
+    encoding: Encoding | None = Field(None, description="Of a file of rows that is not Unicode, such as cp1252.")
     media_root: DirectoryPath | None = Field(None, description="Where relative paths start. Default: beside the rows.")
     ignore_columns: Names = Field([], description="Columns to leave out, though they could change a row's meaning.")
 

@@ -1,40 +1,22 @@
 """Text and JSON as people save them."""
 
 import json
-import re
 from pathlib import Path
 
-from charset_normalizer import from_bytes
 from pydantic import JsonValue
 
 from multi_token.errors import InputError, MultiTokenError, TooLargeError
 
 MAX_NESTING = 32
-_ANOTHER_ALPHABET = re.compile(rb"[\xc0-\xff]{4}")  # No Western word has so many accented letters in a row.
 
 
-def detect_encoding(data: bytes) -> str:
-    """UTF-8 wherever the bytes are that. Left to guess freely, charset-normalizer garbles short texts."""
-    wide = b"\0" in data
-    if not wide and len(data.decode("utf_8", "ignore").encode()) == len(data):
-        return "utf_8"
-    known = ["utf_16", "utf_32", "utf_16_le", "utf_16_be"] if wide else ["utf_16", "cp1252"]
-    match = from_bytes(data, cp_isolation=known, preemptive_behaviour=False).best()
-    if match is None or (match.encoding == "cp1252" and _ANOTHER_ALPHABET.search(data)):
-        raise InputError(
-            "it is not text in Unicode or Windows-1252. Save it as UTF-8, or for a dataset give --encoding"
-        )
-    return match.encoding
-
-
-def decode_text(data: bytes, encoding: str | None = None) -> str:
-    """Without a byte order mark, and with every line ending in \\n."""
-    encoding = encoding or detect_encoding(data)
+def decode_text(data: bytes, encoding: str | None = None, *, cure: str = "") -> str:
+    """Without a byte order mark, and with every line ending in \\n. Only Unicode can be told from its bytes."""
     try:
-        text = data.decode(encoding)
+        text = data.decode(encoding or json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"line {line} is not valid {encoding} text. Check --encoding") from error
+        raise InputError(f"line {line} is not valid {encoding or 'Unicode'} text. Save it as UTF-8{cure}") from error
     if "\0" in text:
         raise InputError("it is not a text file")
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

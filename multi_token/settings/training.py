@@ -37,6 +37,9 @@ class TrainSettings(CacheSettings, DataSettings, ModelSettings):
     dataset_path: Names = Field([], description="One or more files, folders or hub ids.")
     dataset_weights: Numbers | None = Field(None, description="How often each dataset's rows are used in an epoch.")
     validation_fraction: float = Field(0, ge=0, le=0.5, description="The share of the rows to hold out and score.")
+    validation_group: str | None = Field(
+        None, description="A column, such as speaker, whose rows with one value are all held out or all kept."
+    )
     early_stopping_patience: int | None = Field(
         None, ge=1, description="Stop after so many validations in which --metric_for_best_model has not improved."
     )

@@ -126,6 +126,10 @@ def read_config(
         settings.eval_dataset_path if eval_rows is None else eval_rows,
         callbacks,
     )
+    if settings.validation_group:
+        if config.eval_rows is not None:
+            raise MultiTokenError("--validation_group cuts the validation rows itself. Remove --eval_dataset_path.")
+        config = config.with_defaults({"validation_fraction": 0.1})
     _check_validation(config)
     return config
 

@@ -15,20 +15,23 @@ from transformers import TrainingArguments
 from multi_token.data.augmentation import Augmenter, choose_augmentations
 from multi_token.data.checks import check
 from multi_token.data.dataset import Conversations
+from multi_token.data.overlap import link_groups, link_shared_media
 from multi_token.data.records import Record
 from multi_token.data.report import Report
 from multi_token.data.sources import SAMPLE_ROWS
 from multi_token.data.splits import TRAIN_SPLITS, VALIDATION_SPLITS, kind_of
-from multi_token.data.tables import column_key
 from multi_token.digests import digest, path_digest
 from multi_token.errors import InputError, MultiTokenError
-from multi_token.inputs.conversation import END_THINK, Conversation, items_of
+from multi_token.inputs.conversation import END_THINK, Conversation, asked_text, items_of
 from multi_token.inputs.feature_cache import open_cache
 from multi_token.inputs.processor import FeatureStore, Processor
+from multi_token.inputs.prompt import AnswerForm
 from multi_token.loading.builder import ResolvedModel
 from multi_token.loading.description import ModelDescription
+from multi_token.media.tables import column_key
 from multi_token.modalities.base import Modality
 from multi_token.modalities.image import Picture
+from multi_token.projectors.description import question_key
 from multi_token.settings.augmentation import Augmentation
 from multi_token.settings.modalities import ModalitySpec
 from multi_token.training.config import TrainConfig, data_seed
@@ -53,6 +56,7 @@ class Defaults:
     follows_reasoning: bool = True  # Rows that reason switch on the template's generation prompt to reason.
     native_models: bool = True  # Or else a published model is taken apart, as the run's saves describe it.
     chooses_objective: bool = True  # And turns on the transcript of open speech.
+    reads_exactly: bool = True  # Values are made plain, media are read as version 2, and a cut compares their content.
     day: str | None = field(default_factory=lambda: date.today().isoformat())  # What the chat template prints.
     objective_flags: Mapping[str, object] = field(default_factory=dict)
 
@@ -193,6 +197,7 @@ def open_datasets(
         store=None if settings.streaming and not settings.feature_cache else open_cache(settings, writers=writers),
         need_transcripts=objective.reads_transcripts,
         pairs="required" if objective.reads_pairs else "refused",
+        plain_values=defaults.reads_exactly,
     )
     training = [
         opened(rows, settings=settings, usual_splits=TRAIN_SPLITS, streaming=settings.streaming)
@@ -213,6 +218,10 @@ def open_datasets(
         found = replace(found, labelled=frozenset())
     if defaults.day and description.prompt_style != "original":
         processor = processor.on_day(date.fromisoformat(defaults.day))
+    for data in training[:1]:
+        if schema := data.shaper.answer_schema:
+            asked = Counter(question_key(asked_text(turns[-2:-1])) for turns in _conversations(data) if len(turns) > 1)
+            processor = processor.with_answer_form(AnswerForm(schema, sorted(dict(asked.most_common(100)))))
     may_reason = defaults.follows_reasoning and "enable_thinking" not in settings.model_fields_set
     if found.reasons and may_reason and processor.prompt_builder.renderer.forbids_thinking:
         logger.info("The answers have reasoning, so the chat template's cue to reason is switched on.")
@@ -232,7 +241,7 @@ def for_objective(
     for data in (*datasets.training, *datasets.evaluation):
         data.processor = processor.with_context(config.settings.model_max_length).for_disk_cache()
         data.check_example = objective.check_row if type(objective).check_row is not Objective.check_row else None
-        data.read_columns = {column_key(name) for name in objective.columns}
+        data.read_columns = {column_key(name) for name in (*objective.columns, config.settings.validation_group or "")}
     return replace(datasets, resolved=replace(datasets.resolved, processor=processor))
 
 
@@ -242,6 +251,7 @@ def check_datasets(
     reports = [check(data, preview_rows=preview_rows, limit=limit, ranks=ranks) for data in datasets.training]
     for data in datasets.evaluation:
         reports.append(check(data, ranks=ranks))
+        link_shared_media([*datasets.training, data], reports)
         reports[-1].note_overlap(reports[:-1])
     return reports
 
@@ -266,6 +276,10 @@ def load_run_data(
     held_out = every_report[len(training) :]
     if settings.validation_fraction:
         evaluation = training
+        if datasets.defaults.reads_exactly:
+            link_shared_media(training, reports)
+        for data, report in zip(training, reports, strict=True) if settings.validation_group else ():
+            link_groups(data, report, str(settings.validation_group))
         reports, held_out = cut_validation(reports, settings.validation_fraction, data_seed(arguments))
     for name in sorted(parts.new_projectors):
         if not any(report.items[name] for report in reports) and not (settings.streaming and _occurs(name, training)):

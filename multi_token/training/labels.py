@@ -11,11 +11,11 @@ from dataclasses import dataclass
 
 from multi_token.data.dataset import Conversations
 from multi_token.data.records import Record
-from multi_token.data.tables import cell_of, column_key
 from multi_token.digests import digest
 from multi_token.errors import InputError, MultiTokenError, quoted
 from multi_token.inputs.conversation import asked_text, items_of
 from multi_token.inputs.messages import is_blank
+from multi_token.media.tables import cell_of, column_key
 from multi_token.projectors.description import question_key
 from multi_token.projectors.heads import NUMBER, Head, LabelHead, NumberHead, TagsHead, fill, split_tags
 

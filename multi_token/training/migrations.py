@@ -44,6 +44,7 @@ def defaults_of(saved: Mapping[str, object]) -> Defaults:
         follows_reasoning=False,
         native_models=False,
         chooses_objective=False,
+        reads_exactly=False,
         day=None,
         objective_flags={"dpo_sft_weight": 0.0},
     )
@@ -60,6 +61,7 @@ def in_present_terms(saved: Mapping[str, JsonValue]) -> Values:
     implied: Values = {
         "objective": "distill" if saved.get("distill") else "dpo" if saved.get("dpo_beta") else "sft",
         "validation_fraction": 0,
+        "validation_group": None,
         "dpo_sft_weight": 0,
         "lora_target_modules": [],
         "use_dora": False,
@@ -108,6 +110,12 @@ def as_begun(description: ModelDescription, defaults: Defaults, save: Path) -> M
     """The model that a stored run started from."""
     if not defaults.follows_reasoning and description.prompt_style == "template":
         description = replace(description, prompt_style="unclosed")
+    if not defaults.reads_exactly:
+        specs = [
+            spec.model_copy(update={"media_version": 1}) if spec.name in description.untrained else spec
+            for spec in description.modalities
+        ]
+        description = replace(description, modalities=tuple(specs))
     return _taken_apart(description, save) if description.is_import and not defaults.native_models else description
 
 
@@ -118,6 +126,7 @@ def _taken_apart(description: ModelDescription, save: Path) -> ModelDescription:
         if spec.name in asked and spec.name not in description.native:
             specs.append(asked[spec.name])
             continue
+        spec = spec.model_copy(update={"media_version": 1})
         requests = asked[spec.name].model_fields_set & {"train_encoder", "augment"} if spec.name in asked else ()
         specs.append(spec.model_copy(update={name: getattr(asked[spec.name], name) for name in requests}))
         if spec.given().get("template_part"):

@@ -50,7 +50,7 @@ _DECISIVE_ARGUMENTS = (
     *("seed", "data_seed", "bf16", "fp16", "neftune_noise_alpha"),
 )
 _LENGTH = ("max_steps", "num_train_epochs")
-_DECISIVE_SETTINGS = {"dataset_weights", "bits", "streaming", "objective", "validation_fraction"}
+_DECISIVE_SETTINGS = {"dataset_weights", "bits", "streaming", "objective", "validation_fraction", "validation_group"}
 logger = logging.getLogger(__name__)
 
 

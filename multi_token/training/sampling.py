@@ -190,7 +190,8 @@ def cut_validation(reports: Sequence[Report], fraction: float, seed: int) -> tup
             left.subtract(needed)
     if not held_out:
         raise MultiTokenError(
-            "No validation rows can be cut: there are too few rows, or they all share their media. "
+            "No validation rows can be cut: there are too few rows, or they all share their media, overlap or "
+            "are of one group. "
             "Remove --validation_fraction, and give --eval_dataset_path."
         )
     logger.info("%d of %d rows are held out for validation.", len(held_out), total)

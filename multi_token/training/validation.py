@@ -37,7 +37,18 @@ _FEWEST_STEPS = 25
 Value = TypeVar("Value")
 Row = tuple[Conversations, int]
 _LOSSES = {"loss": "training", "eval_loss": "validation"}
-_SCORES = ("exact_match", "macro_f1", "preference_accuracy", "wer", "cer", "chrf", "bleu")
+_SCORES = (
+    "exact_match",
+    "macro_f1",
+    "tag_f1",
+    "field_accuracy",
+    "r2",
+    "preference_accuracy",
+    "wer",
+    "cer",
+    "chrf",
+    "bleu",
+)
 _IN_PERCENT = ("eval_chrf", "eval_bleu")
 
 
@@ -159,7 +170,10 @@ class Validator:
             answers = dict(gather_object(list(answer(rows, options))))
         gc.collect()  # The engine's packed weights.
         comparison = Comparison(
-            references, [answers[index] for index in range(len(rows))], [data[record] for data, record in rows]
+            references,
+            [answers[index] for index in range(len(rows))],
+            [data[record] for data, record in rows],
+            rows[0][0].shaper.settings.answer_kind,
         )
         names = [name for name in METRICS.entries if name in (wanted, *comparison.usual_names)]
         return {name: comparison[name] for name in names}

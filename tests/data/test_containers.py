@@ -185,15 +185,14 @@ def test_a_documents_file_name_stands_for_its_text(lm, encoder, here):
     assert named == typed != text
 
 
-def test_encodings(seeing, here):
-    for text in ("„Spaß“", "«CAFÉ»", "€5", "naïve — “so”"):
-        put({"a.csv": f"file,answer\na.png,{text}\n".encode("cp1252")})
-        assert answers(seeing, "a.csv") == [text]
-    for russian in (["Рыжая кошка спит на тёплом окне", "Собака бежит по лугу"], ["кошка", "собака"]):
-        put({"a.csv": ("file,answer\n" + "".join(f"a.png,{text}\n" for text in russian)).encode("cp1251")})
-        with pytest.raises(MultiTokenError, match="--encoding"):
-            answers(seeing, "a.csv")
-        assert answers(seeing, "a.csv", encoding="cp1251") == russian
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("„Spaß“", "cp1252"), ("€5", "cp1252"), ("кошка", "cp1251"), ("żółć", "cp1250")]
+)
+def test_text_that_is_not_unicode_is_refused_until_its_encoding_is_named(seeing, here, text, encoding):
+    put({"a.csv": f"file,answer\na.png,{text}\n".encode(encoding)})
+    with pytest.raises(MultiTokenError, match="line 2 is not valid.*--encoding"):
+        answers(seeing, "a.csv")
+    assert answers(seeing, "a.csv", encoding=encoding) == [text]
 
 
 def test_missing_files_are_sought_where_the_message_says(seeing, here):

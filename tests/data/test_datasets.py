@@ -28,7 +28,7 @@ def lines(make):
 FILES = {
     "bom_crlf.jsonl": ("\ufeff" + JSONL.replace("\n", "\r\n\r\n")).encode(),
     "utf16.jsonl": JSONL.encode("utf-16"),
-    "windows.jsonl": JSONL.replace("in/", "in\\\\").encode("cp1252"),
+    "windows.jsonl": JSONL.replace("in/", "in\\\\").encode(),
     "case.jsonl": JSONL.replace('"user"', '"User"').replace('"role"', '"Role"').replace("images", "Images").encode(),
     "list.json": json.dumps(OURS, indent=2).encode(),
     "lines.json": JSONL.encode(),
@@ -50,7 +50,7 @@ FILES = {
     "plain.jsonl": lines(lambda file, answer: {"image": file, "label": answer}),
     "clean.csv": CSV.encode(),
     "excel.csv": "sep=;\r\nMy photos;\r\n;\r\nFile;Answer;\r\nin\\a.png;007;\r\n\r\nin\\b.png;café, crème;\r\n".encode(
-        "cp1252"
+        "utf-8-sig"
     ),
     "unicode.tsv": "File Name\tLabel\nin/a.png\t007\nin/b.png\tcafé, crème\n".encode("utf-16"),
     "spaced.csv": b"\xef\xbb\xbf" + CSV.replace("png,", "png , ").replace("\n", "\r").encode(),

@@ -117,3 +117,35 @@ def test_scores_by_group_and_with_choices(trained, tmp_path):
     assert json.loads((tmp_path / "out").read_text().splitlines()[1])["probabilities"]["blue"] > 0.9
     with pytest.raises(multi_token.MultiTokenError, match="no row has camra. Did you mean Camera"):
         multi_token.evaluate(trained, rows, **flags, group_by="camra")
+
+
+def compared(references, predictions, kind=None):
+    comparison = Comparison([[text] for text in references], predictions, kind=kind)
+    return {name: comparison[name] for name in comparison.usual_names}
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        ('{"sum": {"total": 12.0}, "shop": "Elm"}', (1, 1, 1)),
+        ('{"shop": "Elm", "sum": {"total": 13}}', (0, 1, 0.5)),
+        ('{"shop": "Elm", "sum": {"total": 12}', (0, 0, 0)),
+        ("shop Elm sum total 12", (0, 0, 0)),
+    ],
+)
+def test_json_is_compared_by_its_value(answer, expected):
+    names = ("exact_match", "valid_json", "field_accuracy")
+    assert compared(['{"shop": "Elm", "sum": {"total": 12}}'], [answer]) == dict(zip(names, expected, strict=True))
+
+
+def test_numbers_are_scored_by_the_size_of_their_error():
+    assert compared(["29", "1250"], ["29.00", "1,250"]) == {"exact_match": 1, "mae": 0, "r2": 1, "unparsable": 0}
+    near, far, none = (compared(["100", "300"], [answer, "300"]) for answer in ("99", "900", "many"))
+    assert (near["mae"], far["mae"], near["r2"]) == (0.5, 400, pytest.approx(1 - 1 / 20_000))
+    assert (none["unparsable"], none["mae"]) == (0.5, 50)  # As if it had said the mean.
+
+
+def test_tags_are_sets():
+    scores = compared(["cat, dog", "dog, cat", "cat"], ["dog, cat", "bird", "cat, dog"])
+    assert scores == pytest.approx({"exact_match": 1 / 3, "tag_precision": 3 / 5, "tag_recall": 3 / 5, "tag_f1": 3 / 5})
+    assert compared(["cat, dog"], ["dog, cat"], "tags")["exact_match"] == 1

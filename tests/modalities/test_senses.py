@@ -62,9 +62,9 @@ def test_a_signal_is_read_as_people_save_it(content):
     [
         (np.ones((5, 3)), "3 channels, and this model takes 2"),
         (np.ones((2, 9)), "Transpose"),
-        ([[1, 2], [3, float("nan")]], "step 2 of channel 2 is NaN"),
-        (b"1,2\n3,\n", "line 2 holds ''"),
-        (b"1,2\n3\n", "line 2 has 1 number"),
+        ([[1, 2], [3, float("nan")]], "column 2 is empty for 1 samples"),
+        (b"1,2\n3,\n", "from line 2 on"),
+        (b"1,2\n3\n", "from line 2 on"),
     ],
 )
 def test_a_bad_signal_is_a_bad_row(lm, item, message):

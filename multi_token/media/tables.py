@@ -1,4 +1,4 @@
-"""CSV and TSV files as spreadsheets and people write them. Every cell stays the text that was typed."""
+"""CSV and TSV files as spreadsheets, loggers and people write them. Every cell stays the text that was typed."""
 
 import csv
 import io
@@ -43,6 +43,8 @@ def _find_header(text: str, known: Collection[str]) -> tuple[str, int]:
 
 def _quotes_are_text(text: str) -> bool:
     """In TSV as programs write it, such as Common Voice, a line is a row and nothing is quoted."""
+    if '"' not in text:
+        return False
     rows = [line.split("\t") for line in text.split("\n") if line.strip()]
     with_quotes = (cell.strip() for row in rows for cell in row if '"' in cell)
     is_grid = len(rows[0]) > 1 and len(set(map(len, rows))) == 1
@@ -51,25 +53,29 @@ def _quotes_are_text(text: str) -> bool:
     )
 
 
-def read_table(text: str, known: Collection[str]) -> Iterator[tuple[int, dict[str, str] | InputError]]:
-    """Each row with the line that it starts on. Lines above the header are a title."""
-    delimiter, skipped = _find_header(text, known)
+def read_lines(text: str, delimiter: str, skipped: int = 0) -> Iterator[tuple[int, list[str]]]:
+    """The cells of each row after the first `skipped` lines, with the line that it starts on."""
     text = text.split("\n", skipped)[-1]
     if delimiter == "\t" and _quotes_are_text(text):
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, quoting=csv.QUOTE_NONE)
     else:
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=delimiter != "\t", strict=True)
+    line = skipped + 1
+    try:
+        for cells in reader:
+            yield line, [cell.strip() for cell in cells]
+            line = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f'line {line}: a quoted cell does not end properly ({error}). Write a " inside one as ""'
+        ) from error
+
+
+def read_table(text: str, known: Collection[str]) -> Iterator[tuple[int, dict[str, str] | InputError]]:
+    """Each row with the line that it starts on. Lines above the header are a title."""
+    delimiter, skipped = _find_header(text, known)
     header: list[str] = []
-    while True:
-        line = skipped + reader.line_num + 1
-        try:
-            cells = [cell.strip() for cell in next(reader)]
-        except StopIteration:
-            return
-        except csv.Error as error:
-            raise InputError(
-                f'line {line}: a quoted cell does not end properly ({error}). Write a " inside one as ""'
-            ) from error
+    for line, cells in read_lines(text, delimiter, skipped):
         keys = [column_key(cell) for cell in cells]
         if not header:
             header = keys
