@@ -49,7 +49,7 @@ def cache(work: Path) -> None:
     completions = [ask(frontend, text, 32) for text in texts]
     decoding_seconds(frontend, completions)
     store, tokens = frontend.engine.store, sum(len(one.prompt.ids) + len(one.tokens) for one in completions)
-    needed = tokens * store.bytes_per_block() / 16
+    needed = tokens * store.bytes_per_block() / store.block_size
     report("cache", tokens=tokens, needed_mb=needed / 1e6, held_mb=store.nbytes / 1e6, ratio=store.nbytes / needed)
 
 

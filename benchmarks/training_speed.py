@@ -20,7 +20,7 @@ from multi_token.inputs.messages import parse_conversation
 from multi_token.media.source import Access
 from multi_token.modalities.registry import build_modality
 from multi_token.settings.modalities import ModalitySpec
-from multi_token.training import run as training
+from multi_token.training import preparation
 from multi_token.training.trainer import MultimodalTrainer
 
 BATCH, RATE = 8, 2e-4
@@ -31,12 +31,13 @@ MODALITIES = {
     "flowers": {"builder": "image", "encoder": "facebook/dinov2-small"},
 }
 SETTINGS = {"model_name_or_path": LM, "learning_rate": RATE, "lr_scheduler_type": "constant", "warmup_steps": 0}
+SETTINGS["objective"] = "sft"
 
 
 def ours(rows: list[Row], modality: Row) -> dict[str, Any]:
     """Counts all but loading the models and the last save: checking rows, filling a cold cache, and the steps."""
     seen: dict[str, Any] = {"seconds": 0.0}
-    check, run = training.load_run_data, MultimodalTrainer.train
+    check, run = preparation.load_run_data, MultimodalTrainer.train
 
     def timed(function: Any, *args: Any, **options: Any) -> Any:
         started = time.perf_counter()
@@ -47,16 +48,16 @@ def ours(rows: list[Row], modality: Row) -> dict[str, Any]:
     def observed(trainer: Any, **options: Any) -> None:
         trained = trainer.multimodal.named_parameters()
         seen["start"] = {name: value.detach().clone() for name, value in trained if value.requires_grad}
-        seen["order"], seen["model"] = list(trainer.train_sampler()), trainer.multimodal
+        seen["order"], seen["model"] = [sample.place for sample in trainer.train_sampler()], trainer.multimodal
         timed(run, trainer, **options)
         seen["losses"] = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
-    training.load_run_data, MultimodalTrainer.train = lambda *args: timed(check, *args), observed
+    preparation.load_run_data, MultimodalTrainer.train = lambda *args: timed(check, *args), observed
     with tempfile.TemporaryDirectory() as folder:
         places = {"dataset_path": write_rows(Path(folder, "rows.jsonl"), rows), "output_dir": f"{folder}/out"}
         steps = {"num_train_epochs": 1, "logging_steps": 1, "save_strategy": "no", "disable_tqdm": True}
         multi_token.train(**SETTINGS, **places, **steps, modalities=[modality], feature_cache_dir=f"{folder}/cache")
-    training.load_run_data, MultimodalTrainer.train = check, run
+    preparation.load_run_data, MultimodalTrainer.train = check, run
     return seen
 
 

@@ -3,8 +3,11 @@
 import copy
 import functools
 import http.client
+import importlib.util
 import itertools
+import logging
 import socket
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import SimpleNamespace
@@ -94,19 +97,6 @@ def onednn_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Ten
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, 8)
     linear = torch.ops.mkldnn._linear_pointwise.default
     return lambda inputs: linear(inputs, packed, bias, "none", [], "")
-
-
-def int8_matrix(levels: Tensor, scales: Tensor) -> Tensor:
-    """A quantised tensor of rows that are rounded already."""
-    return torch._make_per_channel_quantized_tensor(levels, scales.double(), torch.zeros_like(scales).long(), 0)
-
-
-def pack_int4(levels: Tensor) -> Tensor:
-    return torch._convert_weight_to_int4pack_for_cpu(levels.int(), 1)
-
-
-def int4_linear(inputs: Tensor, packed: Tensor, group: int, scales_and_zeros: Tensor) -> Tensor:
-    return torch._weight_int4pack_mm_for_cpu(inputs, packed, group, scales_and_zeros)
 
 
 def has_native_bfloat16() -> bool:
@@ -214,6 +204,20 @@ def corpus_statistics(
 
 def is_zero3_shard(parameter: nn.Parameter) -> bool:
     return hasattr(parameter, "ds_id")
+
+
+def import_bitsandbytes_offline() -> None:
+    """On a CPU with bfloat16 arithmetic it fetches a kernel from the hub as it is imported, which peft always does."""
+    if "bitsandbytes" in sys.modules or not has_native_bfloat16() or not importlib.util.find_spec("bitsandbytes"):
+        return
+    hub_kernels, log = sys.modules.pop("kernels", None), logging.getLogger("bitsandbytes.backends.cpu.ops")
+    sys.modules["kernels"], log.disabled = None, True  # type: ignore[assignment]
+    try:
+        importlib.import_module("bitsandbytes")
+    finally:
+        del sys.modules["kernels"]
+        sys.modules.update({"kernels": hub_kernels} if hub_kernels else {})
+        log.disabled = False
 
 
 def limit_repacking(lm: nn.Module, *, training: bool) -> None:

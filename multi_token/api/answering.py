@@ -14,6 +14,7 @@ from multi_token.evaluation.metrics import Scores
 from multi_token.evaluation.predict import FilePrediction, PredictionFile
 from multi_token.inference.frontend import EngineFrontend, frontend_of
 from multi_token.inputs.processor import Processor
+from multi_token.loading import hardware
 from multi_token.outputs import Inputs
 from multi_token.settings.base import parse_all
 from multi_token.settings.data import EvaluateSettings, PredictFileSettings
@@ -38,7 +39,7 @@ def evaluate(model: Model | Name, rows: Rows | None = None, **flags: Unpack[Eval
     loading, others = _loading_flags(model, flags)
     evaluation = Evaluation(rows, *parse_all(others, EvaluateSettings, SamplingOptions))
     with evaluation.claiming_outputs():
-        return evaluation.write(*_ready(model, loading, evaluation.open_rows))
+        return evaluation.write(*_ready(model, loading, evaluation.open_rows, needs_base=True))
 
 
 @lists_keywords
@@ -70,7 +71,11 @@ def _loading_flags(
 
 
 def _ready(
-    model: Model | Name, loading: LoadSettings | None, open_rows: Callable[[Processor, Inputs], Opened]
+    model: Model | Name,
+    loading: LoadSettings | None,
+    open_rows: Callable[[Processor, Inputs], Opened],
+    *,
+    needs_base: bool = False,
 ) -> tuple[Opened, Model, EngineFrontend]:
     """The rows come first, so that a mistake in them does not wait for a long load."""
     if isinstance(model, Model):
@@ -78,5 +83,9 @@ def _ready(
     assert loading
     resolved = resolve_checkpoint(loading)
     opened = open_rows(resolved.processor, model_inputs(resolved.description, loading.model_dump()))
-    loaded = build_for_inference(resolved, loading)
+    # In float32 on a CPU an adapter that stays apart costs little time, and the base need not be loaded beside it.
+    stays_apart = (
+        needs_base and hardware.choose_device(loading.device).type == "cpu" and loading.load_bits in (None, 32)
+    )
+    loaded = build_for_inference(resolved, loading, merge_adapter=not stays_apart)
     return opened, loaded, frontend_of(loaded)

@@ -46,7 +46,7 @@ def train(
     if is_served(model):
         raise MultiTokenError("A server is running on this model. Call its stop() before you train.")
     config = read_config(flags, rows, eval_rows, callbacks)
-    forget_frontend(model)  # Its packed weights would only take memory.
+    forget_frontend(model)  # Its caches would only take memory.
     return run.train(config, model)
 
 

@@ -160,8 +160,9 @@ class Conversations:
     def example(self, place: Place, change: Change | None = None) -> Example:
         with self.blaming(record := self[place.record]):
             row, turns = self._parse(record, set())
+            answers = set(place.answers)
             turns = [
-                replace(turn, context_only=index not in place.answers) if turn.is_learned else turn
+                replace(turn, context_only=index not in answers) if turn.is_learned else turn
                 for index, turn in enumerate(turns)
             ]
             return self._examples(

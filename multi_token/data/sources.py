@@ -23,6 +23,7 @@ from multi_token.settings.data import DataSettings
 
 Rows = str | os.PathLike[str] | Iterable[Mapping[str, object]]  # Whatever --dataset_path takes, or rows in memory.
 SAMPLE_ROWS = 1_000  # Decisions for a whole dataset are made from so many rows, so that they hold for a stream too.
+_SPLIT_KEY = re.compile(rf'({"|".join(name for name in SPLIT_COLUMNS if "_" not in name)})[\s-]*"\s*:')
 _NO_SPLIT = InputError("It names no split, though other rows do.")
 
 
@@ -174,6 +175,10 @@ class Source:
         return replace(record, content=_NO_SPLIT) if is_unnamed else record
 
     def _split_of(self, record: Record) -> str | None:
+        if isinstance(record.content, str) and not _SPLIT_KEY.search(
+            record.content.lower()
+        ):  # Quicker than parsing it.
+            return None
         return split_of(record.parsed(), [column_key(name) for name in self.settings.ignore_columns])
 
     def _split_names(self, records: Records) -> list[str | None]:

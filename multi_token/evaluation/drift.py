@@ -4,13 +4,16 @@ import logging
 from dataclasses import replace
 
 import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import AuxiliaryTrainingWrapper
 from torch.nn import functional
+from transformers import PreTrainedModel
 
 from multi_token.errors import MultiTokenError
 from multi_token.inference.startup import inference_copy
 from multi_token.inputs.collation import pad_right
 from multi_token.inputs.plain_text import plain_prompts
-from multi_token.loading import hardware, language_model
+from multi_token.loading import hardware, kernels, language_model
 from multi_token.loading.builder import DescribedModel
 from multi_token.model import MultimodalLM
 
@@ -24,12 +27,8 @@ def text_drift(model: DescribedModel) -> dict[str, float] | None:
     description = model.describe()
     if not (description.adapter or description.weights_folder or description.lm_changed):
         return {"kl": 0.0, "same_token": 1.0}
-    plain = replace(description, adapter=None, weights_folder=None, lm_changed=False)
     try:
-        precision = hardware.for_inference(model.precision.bits, model.device, merge_adapter=True)
-        precision = hardware.for_base(precision, config := language_model.read_config(plain))
-        stock = language_model.load_base(plain, config, precision, model.device)
-        lm = language_model.finish_lm(language_model.take_lm(stock, plain)[0], plain, precision)
+        lm = _base_of(model)
     except MultiTokenError as error:
         logger.warning("Text answers are not compared with the base's, since it cannot be loaded. %s", error)
         return None
@@ -43,3 +42,16 @@ def text_drift(model: DescribedModel) -> dict[str, float] | None:
         same += int((base.argmax(-1) == tuned.argmax(-1)).sum())
         count += len(base)
     return {"kl": divergence / count, "same_token": same / count} if count else None
+
+
+def _base_of(model: DescribedModel) -> PreTrainedModel:
+    description = model.describe()
+    wrappers = [layer for layer in model.lm.modules() if isinstance(layer, BaseTunerLayer | AuxiliaryTrainingWrapper)]
+    is_untouched = not (description.weights_folder or description.lm_changed)
+    if model.has_adapter and is_untouched and all(kernels.is_linear(layer) and not layer.merged for layer in wrappers):
+        return inference_copy(model).lm.unload()
+    plain = replace(description, adapter=None, weights_folder=None, lm_changed=False)
+    precision = hardware.for_inference(model.precision.bits, model.device, merge_adapter=True)
+    precision = hardware.for_base(precision, config := language_model.read_config(plain))
+    stock = language_model.load_base(plain, config, precision, model.device)
+    return language_model.finish_lm(language_model.take_lm(stock, plain)[0], plain, precision)

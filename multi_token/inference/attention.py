@@ -1,16 +1,20 @@
 """Attention for many sequences flattened into one row, registered through transformers' own interface."""
 
+import functools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from multi_token.inference.block_manager import BLOCK_SIZE
+from multi_token.inference import paged_attention
 from multi_token.inference.cache import KVCache
+from multi_token.inference.scheduler import MOST_TOKENS
+from multi_token.loading.simd import LANES
 
 ATTENTION = "multi_token_flat"
 _HARMLESS = {
@@ -39,27 +43,41 @@ class Group:
 class _Reading:
     """What every layer on one device, and with one window, would otherwise compute again for a group."""
 
-    def __init__(self, group: Group, like: Tensor, window: int | None) -> None:
-        self.group = group
+    def __init__(self, group: Group, like: Tensor, window: int | None, block_size: int) -> None:
+        self.group, self.like, self.window = group, like, window
         self.is_chunk = group.positions.shape[1] > 1
-        device = like.device
-        tables = group.tables.to(device)
-        positions = group.positions.to(device)
-        columns = torch.arange(group.length, device=device)
-        places = tables[:, columns // BLOCK_SIZE] * BLOCK_SIZE + columns % BLOCK_SIZE
-        self.written = places.gather(1, positions).flatten()
-        # Masked places are still multiplied, so they repeat the first one, which cannot hold another's NaN.
-        self.read = places.where(columns <= positions[:, -1:], places[:, :1]).flatten()
-        self.mask = None
-        if not group.sees_all or group.length > (window or group.length):
-            distance = positions[:, None, :, None] - columns
-            hidden = (distance < 0) | (distance >= (window or group.length))
-            for tokens, kinds in group.two_way:
-                if ("sliding_attention" if window else "full_attention") in kinds:
-                    first = group.length - positions.shape[1]
-                    among = ..., tokens, slice(first + tokens.start, first + tokens.stop)
-                    hidden[among] = distance[among] >= (window or group.length)
-            self.mask = torch.zeros_like(hidden, dtype=like.dtype).masked_fill_(hidden, -torch.inf)
+        self.tables, self.positions = group.tables.to(like.device), group.positions.to(like.device)
+        self.columns = columns = torch.arange(group.length, device=like.device)
+        self.places = self.tables[:, columns // block_size] * block_size + columns % block_size
+        self.written = self.places.gather(1, self.positions).flatten()
+
+    @functools.cached_property
+    def for_cpu(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each token."""
+        return self.places.numpy().repeat(self.positions.shape[1], 0), self.positions.numpy().flatten() + 1
+
+    @functools.cached_property
+    def for_cuda(self) -> tuple[Tensor, Tensor]:
+        return self.tables.int().contiguous(), self.positions[:, 0].int() + 1
+
+    @functools.cached_property
+    def gathered(self) -> Tensor:
+        """Masked places are still multiplied, so they repeat the first one, which cannot hold another's NaN."""
+        return self.places.where(self.columns <= self.positions[:, -1:], self.places[:, :1]).flatten()
+
+    @functools.cached_property
+    def mask(self) -> Tensor | None:
+        group, reach = self.group, self.window or self.group.length
+        if group.sees_all and group.length <= reach:
+            return None
+        distance = self.positions[:, None, :, None] - self.columns
+        hidden = (distance < 0) | (distance >= reach)
+        for tokens, kinds in group.two_way:
+            if ("sliding_attention" if self.window else "full_attention") in kinds:
+                first = group.length - self.positions.shape[1]
+                among = ..., tokens, slice(first + tokens.start, first + tokens.stop)
+                hidden[among] = distance[among] >= reach
+        return torch.zeros_like(hidden, dtype=self.like.dtype).masked_fill_(hidden, -torch.inf)
 
 
 class AttentionMetadata:
@@ -69,41 +87,60 @@ class AttentionMetadata:
         self.store, self.groups = store, groups
         self.sizes = [group.positions.numel() for group in groups]
         self.positions = torch.cat([group.positions.flatten() for group in groups])
+        self.is_decoding = all(group.positions.shape[1] <= 1 + MOST_TOKENS and not group.two_way for group in groups)
         self._readings: dict[tuple[torch.device, int | None], tuple[Tensor, list[_Reading]]] = {}
+
+    def readings(self, like: Tensor, window: int | None) -> tuple[Tensor, list[_Reading]]:
+        """With the rows of the store that this step writes."""
+        if (kind := (like.device, window)) not in self._readings:
+            made = [_Reading(group, like, window, self.store.block_size) for group in self.groups]
+            self._readings[kind] = torch.cat([reading.written for reading in made]), made
+        return self._readings[kind]
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
         """(1, heads, tokens, size) in, (1, tokens, heads, size) out."""
-        if (kind := (query.device, window)) not in self._readings:
-            made = [_Reading(group, query, window) for group in self.groups]
-            self._readings[kind] = torch.cat([reading.written for reading in made]), made
-        written, readings = self._readings[kind]
-        _, heads, tokens, key_size = key.shape
-        value_size = value.shape[3]
+        written, readings = self.readings(query, window)
+        _, heads, tokens, size = key.shape
         self.store.write(layer, written, torch.cat([key, value], 3).transpose(1, 2).reshape(tokens, -1))
-        queries = query.transpose(1, 2).reshape(tokens, heads, -1, key_size)
+        queries = query.transpose(1, 2).reshape(tokens, -1)
+        has_kernel = self.store.reads_in_place and size == value.shape[3] and not size % LANES
         outputs = []
-        for reading, group_queries in zip(
-            readings, queries.split(self.sizes) if len(readings) > 1 else [queries], strict=True
-        ):
-            stored = self.store.read(layer, reading.read)
-            size = key_size + value_size
-            length, row = reading.group.length, heads * size
-            # CUDA's fast kernels take a mask or grouped heads, but not both. So the heads that share keys stand in as
-            # a sequence of queries, or else, for a chunk, as heads that all read the same memory.
-            if reading.is_chunk:
-                group_queries = group_queries.permute(1, 2, 0, 3)
-                shape = (heads, group_queries.shape[1], length)
-                strides = (size, 0, row, 1)
+        for reading, own in zip(readings, queries.split(self.sizes) if len(readings) > 1 else [queries], strict=True):
+            if has_kernel and not reading.is_chunk:
+                outputs.append(self._in_place(layer, reading, own, size, scale))
             else:
-                shape = (group_queries.shape[0], heads, length)
-                strides = (length * row, size, row, 1)
-            keys = stored.as_strided((*shape, key_size), strides)
-            values = stored.as_strided((*shape, value_size), strides, key_size)
-            output = scaled_dot_product_attention(group_queries, keys, values, reading.mask, scale=scale)
-            outputs.append(output.permute(2, 0, 1, 3) if reading.is_chunk else output)
-        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).reshape(1, tokens, -1, value_size)
+                outputs.append(self._gathered(layer, reading, own.view(len(own), heads, -1, size), scale))
+        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0])[None]
+
+    def _in_place(self, layer: int, reading: _Reading, queries: Tensor, size: int, scale: float | None) -> Tensor:
+        rows = self.store.layers[layer]
+        if self.store.reads_in_place == "cuda":
+            blocks = rows.view(self.store.blocks, self.store.block_size, -1, 2 * size)
+            heads = queries.view(len(queries), -1, size)
+            return paged_attention.on_cuda(heads, blocks, *reading.for_cuda, scale, reading.window)
+        arrays = np.ascontiguousarray(queries.numpy()), rows.numpy(), *reading.for_cpu
+        window, outputs = reading.window or reading.group.length, queries.new_empty(queries.shape)
+        paged_attention.on_cpu(*arrays, size, scale or size**-0.5, window, outputs.numpy())
+        return outputs.view(len(outputs), -1, size)
+
+    def _gathered(self, layer: int, reading: _Reading, queries: Tensor, scale: float | None) -> Tensor:
+        """`queries` is (tokens, heads of keys, heads that share each, size)."""
+        stored = self.store.read(layer, reading.gathered)
+        tokens, heads, shared, key_size = queries.shape
+        length, row = reading.group.length, stored.shape[1]
+        size = row // heads
+        # CUDA's fast kernels take a mask or grouped heads, but not both. So the heads that share keys stand in as
+        # a sequence of queries, or else, for a chunk, as heads that all read the same memory.
+        if reading.is_chunk:
+            queries, shape, strides = queries.permute(1, 2, 0, 3), (heads, shared, length), (size, 0, row, 1)
+        else:
+            shape, strides = (tokens, heads, length), (length * row, size, row, 1)
+        keys = stored.as_strided((*shape, key_size), strides)
+        values = stored.as_strided((*shape, size - key_size), strides, key_size)
+        output = scaled_dot_product_attention(queries, keys, values, reading.mask, scale=scale)
+        return (output.permute(2, 0, 1, 3) if reading.is_chunk else output).reshape(tokens, heads * shared, -1)
 
 
 def _flat_attention(

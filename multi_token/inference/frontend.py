@@ -148,7 +148,7 @@ def frontend_of(model: MultimodalLM) -> EngineFrontend:
     with _starting:
         state = state_of(model)
         if model not in _frontends or _frontends[model][0] != state:
-            forget_frontend(model)  # Frees its packed weights first.
+            forget_frontend(model)  # Frees its caches first.
             _frontends[model] = state, EngineFrontend(model, _SETTINGS)
         return _frontends[model][1].for_new_call()
 

@@ -62,9 +62,10 @@ def factors_of(model: MultimodalLM, name: str) -> dict[str, Factors]:
     factors = {}
     for path, layer in model.stock_lm.named_modules():
         if isinstance(layer, BaseTunerLayer | AuxiliaryTrainingWrapper):
-            if not kernels.is_linear(layer) or (part := kernels.part_of(layer)).lengths is not None:
+            if not kernels.is_linear(layer) or (matrix := kernels.matrix_of(layer)).lengths is not None:
                 raise MultiTokenError(f"{name} has more than plain LoRA, so it cannot share a base. Serve it alone.")
-            (factors[path],) = part.updates
+            (update,) = matrix.updates
+            factors[path] = update.up * update.scale, update.down
     return factors
 
 

@@ -2,9 +2,10 @@
 
 import itertools
 import logging
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,8 +13,9 @@ from transformers import PreTrainedConfig
 
 from multi_token.backbone import Placement, placements, with_axes
 from multi_token.errors import summary
+from multi_token.inference import paged_attention
 from multi_token.inference.attention import AttentionMetadata, Group
-from multi_token.inference.block_manager import BLOCK_SIZE, blocks_for
+from multi_token.inference.block_manager import blocks_for
 from multi_token.inference.cache import KVCache
 from multi_token.inference.lora import routing_of
 from multi_token.inference.recurrent import RecurrentMixers, RecurrentState, recurrent_layers
@@ -24,7 +26,7 @@ logger = logging.getLogger(__name__)
 Step = Callable[[], Tensor]
 Recorder = Callable[[Step], Step]
 _MOST_ROWS, _MOST_PLACES = 64, 65_536  # Past these the arithmetic takes longer than the Python does.
-_FEWEST_BLOCKS = 16
+_FEWEST_PLACES = 256
 _GROUP_TOKENS = 32_768  # Bounds what one call copies out of the store.
 
 
@@ -38,6 +40,7 @@ class Token(NamedTuple):
 class CudaRecorder:
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
     def __call__(self, step: Step) -> Step:
         with torch.cuda.device(self.device):
@@ -46,8 +49,11 @@ class CudaRecorder:
             with torch.cuda.stream(side):
                 step()  # Libraries set themselves up in their first call, which must not be recorded.
             torch.cuda.current_stream().wait_stream(side)
-            with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # Encoders have other threads.
+            # They can share their memory, since each one's logits are used before another is replayed.
+            pool = next((other.pool() for other in self.graphs), None)
+            with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):  # Encoders have other threads.
                 logits = step()
+            self.graphs.add(graph)
 
         def replay() -> Tensor:
             graph.replay()
@@ -63,8 +69,10 @@ def recorder_for(device: torch.device) -> Recorder | None:
 class StepGraphs:
     """A graph for each number of rows and of blocks, both rounded up to a power of two. Each token is a row."""
 
-    def __init__(self, step: Callable[[Tensor, Tensor, Group], Tensor], record: Recorder, device: torch.device) -> None:
-        self.step, self.record, self.device = step, record, device
+    def __init__(
+        self, step: Callable[[Tensor, Tensor, Group], Tensor], record: Recorder, device: torch.device, block_size: int
+    ) -> None:
+        self.step, self.record, self.device, self.block_size = step, record, device, block_size
         self.failed = False
         self._graphs: dict[tuple[int, int], tuple[Tensor, Step]] = {}
 
@@ -74,8 +82,9 @@ class StepGraphs:
     def run(self, tokens: Sequence[Token]) -> Tensor | None:
         """Logits that are good until the next call, or None for a step that is not to be replayed."""
         rows = _power_of_two(len(tokens))
-        blocks = _power_of_two(max(_FEWEST_BLOCKS, *(blocks_for(token.position + 1) for token in tokens)))
-        if self.failed or rows > _MOST_ROWS or rows * blocks * BLOCK_SIZE > _MOST_PLACES:
+        places = max(_FEWEST_PLACES, *(token.position + 1 for token in tokens))
+        blocks = _power_of_two(blocks_for(places, self.block_size))
+        if self.failed or rows > _MOST_ROWS or rows * blocks * self.block_size > _MOST_PLACES:
             return None
         # Spare rows repeat the last, and so write again what it writes.
         padded = [*tokens, *[tokens[-1]] * (rows - len(tokens))]
@@ -94,7 +103,7 @@ class StepGraphs:
         return replay()
 
     def _capture(self, inputs: Tensor) -> tuple[Tensor, Step]:
-        group = Group(inputs[:, 3:], inputs[:, 1:2], (inputs.shape[1] - 3) * BLOCK_SIZE)
+        group = Group(inputs[:, 3:], inputs[:, 1:2], (inputs.shape[1] - 3) * self.block_size)
         return inputs, self.record(lambda: self.step(inputs[:, 0], inputs[:, 2], group))
 
 
@@ -156,10 +165,16 @@ def group_inputs(inputs: Sequence[SequenceInput]) -> list[list[SequenceInput]]:
     return groups + [[sequence] for sequence in inputs if len(sequence.ids) > 1]
 
 
+def _kernel_for(model: MultimodalLM) -> Literal["cpu", "cuda"] | None:
+    if paged_attention.has_flash_kernel(model.device, model.dtype):
+        return "cuda"
+    return "cpu" if model.device.type == "cpu" and model.dtype == torch.float32 else None
+
+
 class ModelRunner:
     def __init__(self, model: MultimodalLM) -> None:
         self.model = model
-        self.store = KVCache()
+        self.store = KVCache(_kernel_for(model))
         self.device = model.device
         self.windows = layer_windows(model.config.get_text_config())
         self.graphs: StepGraphs | None = None
@@ -242,7 +257,7 @@ class ModelRunner:
 
     def _group(self, inputs: list[SequenceInput]) -> Group:
         length = inputs[-1].end
-        width = blocks_for(length)
+        width = blocks_for(length, self.store.block_size)
         tables = torch.tensor([(sequence.block_table + [0] * width)[:width] for sequence in inputs], device=self.device)
         positions = torch.tensor(
             [list(range(sequence.past_length, sequence.end)) for sequence in inputs], device=self.device

@@ -18,7 +18,7 @@ from multi_token import compat
 from multi_token.backbone import text_model_of
 from multi_token.digests import quick_checksum
 from multi_token.errors import MultiTokenError, summary
-from multi_token.inference import model_runner
+from multi_token.inference import fused_layer, model_runner
 from multi_token.inference.attention import ATTENTION
 from multi_token.inference.backends.batching import BatchingEngine
 from multi_token.inference.backends.plain import PlainEngine
@@ -27,7 +27,7 @@ from multi_token.inference.engine import Engine
 from multi_token.inference.model_runner import ModelRunner, SequenceInput, group_inputs
 from multi_token.inference.recurrent import RecurrentState, find_mixers
 from multi_token.inputs.prompt import Span
-from multi_token.loading import hardware, kernels
+from multi_token.loading import kernels
 from multi_token.loading.builder import DescribedModel
 from multi_token.loading.native import needs_more_than_embeddings
 from multi_token.modalities.pretrained import quiet_library
@@ -76,8 +76,7 @@ def _checked_runner(model: MultimodalLM) -> ModelRunner:
     model.lm = lm = model.stock_lm  # An adapter sits inside its layers, so peft's wrapper would only cost time.
     runner, tolerance = ModelRunner(model), _tolerance(model)
     if model.dtype == torch.float32 and model.device.type == "cpu" and not getattr(lm, "is_quantized", False):
-        # Packed weights are a second copy, for as long as the model lives.
-        kernels.accelerate(lm, pack_weights=lm.get_memory_footprint() * 1.2 < hardware.free_memory(model.device))
+        kernels.accelerate(lm)
     check = SelfCheck(model)
     with quiet_library():
         lm.set_attn_implementation(ATTENTION)
@@ -87,7 +86,15 @@ def _checked_runner(model: MultimodalLM) -> ModelRunner:
     if runner.mixers:
         runner.mixers.take_over(check.mixers)
     runner.resize(BLOCKS)
+    if runner.store.reads_in_place == "cuda":
+        try:
+            _enforce(check.error(runner), tolerance)
+        except Exception as reason:
+            logger.warning("Attention goes on without FlashAttention's paged kernel: %s.", summary(reason))
+            runner.store.reads_in_place = None
     _enforce(check.error(runner), tolerance)
+    if runner.store.reads_in_place == "cpu":
+        _fuse_layers(runner, check, tolerance)
     if (
         (record := model_runner.recorder_for(model.device))
         and _can_be_recorded(model)
@@ -101,12 +108,25 @@ def _checked_runner(model: MultimodalLM) -> ModelRunner:
     return runner
 
 
+def _fuse_layers(runner: ModelRunner, check: "SelfCheck", tolerance: float) -> None:
+    expected = check.all_logits(runner)
+    for layer in check.layers:
+        fused_layer.fuse(layer)
+    if (
+        not (check.all_logits(runner) - expected).std() <= tolerance * expected.std()
+    ):  # Such as with another activation.
+        for layer in check.layers:
+            fused_layer.unfuse(layer)
+
+
 def _turn_graphs_on(runner: ModelRunner, record: model_runner.Recorder, check: "SelfCheck", tolerance: float) -> None:
     """The fixed step is checked as it runs unrecorded, and its replays, on other inputs too, against that."""
-    runner.graphs = model_runner.StepGraphs(runner.fixed_step, lambda step: step, runner.device)
+    runner.graphs = model_runner.StepGraphs(
+        runner.fixed_step, lambda step: step, runner.device, runner.store.block_size
+    )
     _enforce(check.error(runner), tolerance)
     expected = check.all_logits(runner)
-    runner.graphs = model_runner.StepGraphs(runner.fixed_step, record, runner.device)
+    runner.graphs = model_runner.StepGraphs(runner.fixed_step, record, runner.device, runner.store.block_size)
     replayed = check.all_logits(runner)
     if runner.graphs.failed:
         runner.graphs = None
@@ -127,7 +147,7 @@ def _tolerance(model: MultimodalLM) -> float:
         return 0.06
     if model.dtype != torch.float32 or getattr(model.lm, "is_quantized", False):
         return 0.025
-    return 0.008 if kernels.rounds_activations(model.lm) else 0.001
+    return 0.001
 
 
 def _enforce(error: float, tolerance: float) -> None:
@@ -162,7 +182,7 @@ def cut_indirections(layers: Iterable[nn.Module]) -> None:
 
 
 def state_of(model: MultimodalLM) -> object:
-    """Differs once an inference copy, with its packed weights and caches, would no longer answer as the model does."""
+    """Differs once an inference copy, with its caches, would no longer answer as the model does."""
     adapters = [
         (layer.disable_adapters, layer.merged, *layer.active_adapters, *getattr(layer, "scaling", {}).values())
         for layer in model.lm.modules()

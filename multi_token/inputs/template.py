@@ -5,7 +5,7 @@ import json
 import re
 from collections import deque
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import cast
 
 from tokenizers import AddedToken, Tokenizer, normalizers
@@ -20,6 +20,7 @@ from multi_token.modalities.segments import FeatureRows
 from multi_token.projectors.description import DescriptionSettings, Recognition, question_key
 
 _ANCHOR = "\ue002"  # No token joins it to what follows.
+_MANY_ANSWERS, _CUE_CHARACTERS = 8, 24
 
 
 @dataclass
@@ -63,7 +64,10 @@ class PromptBuilder:
         ]
         if len(drafts[0].ids) > limit:  # It will be refused, and finding its answers would take long.
             return [self._finish(drafts[0])]
-        for index in reversed([index for index, turn in enumerate(turns) if turn.is_learned]):
+        learned = [index for index, turn in enumerate(turns) if turn.is_learned]
+        if len(learned) > _MANY_ANSWERS and (labelled := self._labelled_in_one_pass(drafts[0], learned)):
+            return [self._finish(labelled)]
+        for index in reversed(learned):
             answer = last_answer(self.renderer, turns[: index + 1])
             if not drafts[-1].answers:
                 self.renderer.check_nothing_is_dropped(turns[:index])
@@ -108,6 +112,30 @@ class PromptBuilder:
         draft.learned.update(range(len(asked), bisect.bisect_left(draft.starts, stop.end())))
         draft.answers.insert(0, index)
         return True
+
+    def _labelled_in_one_pass(self, draft: _Draft, learned: list[int]) -> _Draft | None:
+        """Rendering all that precedes each answer takes quadratic time. So each is rendered after its question alone,
+        and sought in the text, and only three are also found the exact way. None unless all of that agrees.
+        """
+        turns, found, end, question = draft.turns, {}, 0, 0
+        for index, turn in enumerate(turns):
+            question = index if turn.role == "user" else question
+            if turn.role == "assistant":
+                answer = last_answer(self.renderer, turns[question : index + 1])
+                cue = answer.prompt[-_CUE_CHARACTERS:]
+                start = draft.text.find(cue + answer.body, end) + len(cue)
+                stop = self.renderer.stop_pattern.match(draft.text, start + len(answer.body))
+                first = bisect.bisect_left(draft.starts, start)
+                if start < len(cue) or not stop or draft.starts[first] != start:
+                    return None
+                found[index] = range(first, bisect.bisect_left(draft.starts, end := stop.end()))
+        for index in (learned[0], learned[len(learned) // 2], learned[-1]):
+            answer, trial = last_answer(self.renderer, turns[: index + 1]), replace(draft, learned=set(), answers=[])
+            self._learn(trial, index, answer, self._tokenise(turns[:index], answer.prompt).ids)
+            if trial.learned != set(found[index]):
+                return None
+        self.renderer.check_nothing_is_dropped(turns[: learned[-1]])
+        return replace(draft, learned={position for index in learned for position in found[index]}, answers=learned)
 
     def _finish(self, draft: _Draft) -> Prompt:
         waiting: dict[int, deque[tuple[Media, FeatureRows]]] = {}

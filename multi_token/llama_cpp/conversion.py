@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from multi_token.loading import kernels
-from multi_token.loading.linear_kernels import Matrix, Part
+from multi_token.loading.linear_kernels import Matrix
 
 KINDS = {32: Kind.F32, 16: Kind.F16, 8: Kind.Q8_0, 4: Kind.Q4_0}
 FILE_TYPES = {
@@ -34,17 +34,17 @@ _ARCHITECTURES = {
 
 @dataclass(frozen=True)
 class Stored:
-    part: Part
+    matrix: Matrix
     bits: int = 32
     reorder: Callable[[np.ndarray], np.ndarray] = lambda rows: rows
 
     @classmethod
     def of(cls, weight: Tensor, bits: int = 32) -> "Stored":
-        return cls(Part(weight.detach()), bits)
+        return cls(Matrix(weight.detach()), bits)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.part.weight.shape)
+        return tuple(self.matrix.weight.shape)
 
     @property
     def kind(self) -> Kind:
@@ -56,8 +56,8 @@ class Stored:
 
     def _slices(self) -> Iterator[np.ndarray]:
         if len(self.shape) == 2:
-            return (rows.numpy() for _, rows in Matrix(self.part).slices())
-        return iter([self.part.weight.float().numpy()])
+            return (rows.numpy() for _, rows in self.matrix.slices())
+        return iter([self.matrix.weight.float().numpy()])
 
 
 def finish_file(writer: gguf.GGUFWriter, tensors: Mapping[str, Stored], bits: int) -> None:
@@ -130,29 +130,29 @@ def write_lm(
     if config.rope_parameters["rope_type"] != "default":
         usual = theta ** -(torch.arange(0, head_size, 2) / head_size)
         tensors["rope_freqs.weight"] = Stored.of(usual / lm.model.rotary_emb.inv_freq.float())
-    for name, part in _weights(lm):
+    for name, matrix in _weights(lm):
         is_vocabulary = "embed_tokens" in name or "lm_head" in name
-        own_bits = 32 if part.weight.ndim == 1 else max(bits, 8) if is_vocabulary else bits
+        own_bits = 32 if matrix.weight.ndim == 1 else max(bits, 8) if is_vocabulary else bits
         is_rotated = architecture == gguf.MODEL_ARCH.LLAMA and ("q_proj" in name or "k_proj" in name)
         order = [functools.partial(_interleaved, head_size)] if is_rotated else []
-        tensors[names.get_name(name, try_suffixes=(".weight", ".bias"))] = Stored(part, own_bits, *order)
+        tensors[names.get_name(name, try_suffixes=(".weight", ".bias"))] = Stored(matrix, own_bits, *order)
     finish_file(writer, tensors, bits)
 
 
-def _weights(lm: PreTrainedModel) -> Iterator[tuple[str, Part]]:
+def _weights(lm: PreTrainedModel) -> Iterator[tuple[str, Matrix]]:
     """By their stock names. A tied output layer is left out."""
     waiting: list[tuple[str, nn.Module]] = [("", lm)]
     while waiting:
         prefix, module = waiting.pop(0)
         if not kernels.is_linear(module):
             yield from (
-                (prefix + name, Part(weight.detach())) for name, weight in module.named_parameters(recurse=False)
+                (prefix + name, Matrix(weight.detach())) for name, weight in module.named_parameters(recurse=False)
             )
             waiting[:0] = [(f"{prefix}{name}.", child) for name, child in module.named_children()]
-        elif (part := kernels.part_of(module)).updates or module.weight is not lm.get_input_embeddings().weight:
-            yield f"{prefix}weight", part
+        elif (matrix := kernels.matrix_of(module)).updates or module.weight is not lm.get_input_embeddings().weight:
+            yield f"{prefix}weight", matrix
             if module.bias is not None:
-                yield f"{prefix}bias", Part(module.bias.detach())
+                yield f"{prefix}bias", Matrix(module.bias.detach())
 
 
 def _interleaved(head_size: int, rows: np.ndarray) -> np.ndarray:

@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from multi_token.errors import MultiTokenError, summary
-from multi_token.loading import linear_kernels
 from multi_token.loading.description import ModelDescription
 
 SKIP_CHECK = "MULTI_TOKEN_SKIP_MEMORY_CHECK"
@@ -80,7 +79,7 @@ def for_inference(
 ) -> Precision:
     """`packed` is for a model that only an engine will see, whose float32 weights need not stay readable."""
     bits = bits or default_bits(device)
-    if device.type == "cpu" and merge_adapter and linear_kernels.has_fbgemm() and (packed or bits < 32):
+    if device.type == "cpu" and merge_adapter and (packed or bits < 32):
         return Precision(bits, torch.float32, "kernels", merge_adapter=True)
     if bits < 16:  # Merging into quantised weights would round away what was learned.
         return Precision(bits, torch.float32 if device.type == "cpu" else half_dtype(device), "bitsandbytes")
@@ -151,7 +150,7 @@ def release(weight: Tensor) -> None:
     if sys.platform == "linux" and weight.is_contiguous() and size > 0:
         libc = ctypes.CDLL(None)
         libc.madvise(ctypes.c_void_p(first), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
-        if weight.nbytes > _WORTH_TRIMMING and hasattr(libc, "malloc_trim"):  # glibc keeps what its packing has freed.
+        if weight.nbytes > _WORTH_TRIMMING and hasattr(libc, "malloc_trim"):  # glibc keeps what has been freed.
             libc.malloc_trim(0)
 
 

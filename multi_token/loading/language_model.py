@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 
 import torch
 from torch import Tensor, nn
@@ -51,6 +52,7 @@ def load_base(
     description: ModelDescription, config: PreTrainedConfig, precision: Precision, device: torch.device
 ) -> PreTrainedModel:
     """The frozen base as it was published: a language model, or a native model that holds one."""
+    compat.import_bitsandbytes_offline()
     is_multimodal = description.base.native or _is_split(description, config)
     loader = AutoModelForMultimodalLM if is_multimodal else AutoModelForCausalLM
     empty = _empty(loader, config)
@@ -60,8 +62,8 @@ def load_base(
     is_converted_later = is_quantized_later or precision.shards > 1
     dtype = "auto" if is_converted_later else precision.dtype
     options = {"config": config, "dtype": dtype, **hardware.place_model(empty, precision, device)}
-    if device.type == "cpu":
-        options["use_kernels"] = False  # The hub has none for a CPU, and looking for them costs time at every call.
+    if device.type == "cpu" or "USE_HUB_KERNELS" not in os.environ:  # They need a network, and are others' code.
+        options["use_kernels"] = False
     if precision.storage == "bitsandbytes" and not hardware.is_published_quantized(config):
         require_package("bitsandbytes", needed_for=f"Loading in {precision.bits} bits", install="bitsandbytes")
         options["quantization_config"] = BitsAndBytesConfig(

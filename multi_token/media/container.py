@@ -2,15 +2,18 @@
 
 import contextlib
 import functools
+import itertools
 import logging
 import math
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from types import SimpleNamespace
 from typing import BinaryIO, cast
 
 import numpy as np
 from PIL import Image
 
+from multi_token.digests import file_digest
 from multi_token.errors import InputError, summary
 from multi_token.media import hdr, limits
 from multi_token.media.audio import Downmix
@@ -51,6 +54,33 @@ def _seek_before(container: av.container.InputContainer, stream: av.stream.Strea
         container.seek(int((_origin(stream) + seconds - _LEAD_SECONDS) / stream.time_base), stream=stream)
 
 
+def _seek_by_bytes(container: av.container.InputContainer, stream: av.AudioStream, excerpt: Excerpt) -> float | None:
+    """These formats have no index, so FFmpeg would read all that precedes each stretch. Gives the time of arrival,
+    from which the time stamps then count.
+    """
+    if container.format.name not in ("mp3", "aac") or not isinstance(excerpt.source, Path) or excerpt.start < 60:
+        return None
+    times, places = _packet_places(excerpt.source, file_digest(excerpt.source))
+    if not len(times) or excerpt.end + _LEAD_SECONDS > times[-1]:  # Only its own count tells FFmpeg what is padding.
+        return None
+    packet = np.searchsorted(times, _origin(stream) + excerpt.start - _LEAD_SECONDS) - 1
+    container.seek(int(places[packet]), stream=stream, unsupported_byte_offset=True)
+    return float(times[packet])
+
+
+@functools.lru_cache(maxsize=32)
+def _packet_places(file: Path, digest: str) -> np.ndarray:
+    """The time of every eighth packet, and its place in the file."""
+    with _open(Excerpt(file)) as container:
+        packets = itertools.islice(container.demux(stream := container.streams.audio[0]), 0, None, 8)
+        tick = float(stream.time_base or 0)
+        return (
+            np.array([(packet.pts * tick, packet.pos) for packet in packets if packet.pts and packet.pos])
+            .reshape(-1, 2)
+            .T
+        )
+
+
 def _start_of_play(container: av.container.InputContainer) -> float:
     return (container.start_time or 0) / av.time_base
 
@@ -64,9 +94,10 @@ def audio_blocks(excerpt: Excerpt, *, as_played: bool) -> Iterator[tuple[np.ndar
         on_clock = as_played and any(map(_is_moving_picture, container.streams.video))
         origin = _start_of_play(container) if on_clock else _origin(stream)
         position = excerpt.start if on_clock else None
-        _seek_before(container, stream, excerpt.start + origin - _origin(stream))
+        if (landed := _seek_by_bytes(container, stream, excerpt)) is None:
+            _seek_before(container, stream, excerpt.start + origin - _origin(stream))
         for index, frame in enumerate(_audio_frames(container, stream)):
-            time = (frame.time or 0) - origin
+            time = (frame.time or 0) + (landed or 0) - origin
             if position is None:
                 position = time if excerpt.start > _LEAD_SECONDS else 0.0
             elif on_clock and frame.time is not None and (time > position + _SLIP_SECONDS or not index):

@@ -1,6 +1,7 @@
 """CSV and TSV files as spreadsheets, loggers and people write them. Every cell stays the text that was typed."""
 
 import csv
+import functools
 import io
 import itertools
 from collections.abc import Collection, Iterator, Mapping
@@ -13,6 +14,7 @@ _TITLE_LINES = 50
 csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_CHARACTERS))
 
 
+@functools.lru_cache(maxsize=1024)
 def column_key(name: str) -> str:
     return "_".join(name.replace("\ufeff", "").replace("-", " ").lower().split())
 

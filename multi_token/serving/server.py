@@ -3,6 +3,7 @@
 import json
 import logging
 import secrets
+import select
 import signal
 import socket
 import threading
@@ -81,7 +82,8 @@ class Server:
             self._sockets,
             sockets=[listener],
             threads=threads,
-            connection_limit=threads + 500,
+            # Without poll, as on Windows, CPython can watch 512 sockets.
+            connection_limit=threads + 500 if hasattr(select, "poll") else 500,
             asyncore_use_poll=True,
             channel_request_lookahead=1,  # Keeps reading, which is how a client's leaving is noticed.
             # A body a little too large is read first, or its sender would see a broken pipe and not the reason.
@@ -92,9 +94,15 @@ class Server:
             log_socket_errors=False,
         )
         self._waitress.channel_class = _Channel
-        self._thread = threading.Thread(target=self._waitress.run, name="http", daemon=True)
+        self._thread = threading.Thread(target=self._answer_http, name="http", daemon=True)
         self.stopping = threading.Event()
         self.stopped = threading.Event()
+
+    def _answer_http(self) -> None:
+        try:
+            self._waitress.run()
+        finally:
+            self.stopping.set()  # If it has failed, nobody can reach the server any more.
 
     def __str__(self) -> str:
         return f"Serving {', '.join(self.service.frontends)} at {self.url}"

@@ -35,6 +35,7 @@ from multi_token.projectors.description import question_key
 from multi_token.settings.augmentation import Augmentation
 from multi_token.settings.modalities import ModalitySpec
 from multi_token.training.config import TrainConfig, data_seed
+from multi_token.training.lazy_rows import LazyRows, is_large
 from multi_token.training.objectives import Objective
 from multi_token.training.sampling import CheckedRows, StreamedRows, cut_validation
 from multi_token.training.trainable import TrainableParts
@@ -57,6 +58,7 @@ class Defaults:
     native_models: bool = True  # Or else a published model is taken apart, as the run's saves describe it.
     chooses_objective: bool = True  # And turns on the transcript of open speech.
     reads_exactly: bool = True  # Values are made plain, media are read as version 2, and a cut compares their content.
+    checks_lazily: bool = True  # The rows of a large run are checked as they are drawn.
     day: str | None = field(default_factory=lambda: date.today().isoformat())  # What the chat template prints.
     objective_flags: Mapping[str, object] = field(default_factory=dict)
 
@@ -160,7 +162,7 @@ def sample(data: Conversations) -> Iterator[Record]:
 
 @dataclass(frozen=True)
 class RunData:
-    training: CheckedRows | StreamedRows
+    training: CheckedRows | LazyRows | StreamedRows
     evaluation: CheckedRows | None
     names: list[str]
     digest: str  # Of the training rows, media included.
@@ -257,7 +259,7 @@ def check_datasets(
 
 
 def load_run_data(
-    config: TrainConfig, datasets: Datasets, parts: TrainableParts, arguments: TrainingArguments
+    config: TrainConfig, datasets: Datasets, parts: TrainableParts, objective: Objective, arguments: TrainingArguments
 ) -> RunData:
     settings, resolved = config.settings, datasets.resolved
     if settings.streaming and arguments.dataloader_num_workers:
@@ -267,9 +269,17 @@ def load_run_data(
         data.processor = processor.with_context(settings.model_max_length).for_disk_cache(changing=parts.encoders)
     augmentations = choose_augmentations(settings.augment, resolved.description.modalities, processor.modalities)
     augmenter = Augmenter(augmentations, arguments.seed) if augmentations else None
-    limit = SAMPLE_ROWS if settings.streaming else None
-    ranks = (arguments.process_index, arguments.world_size)
-    every_report = check_datasets(datasets, preview_rows=1, limit=limit, ranks=ranks)
+    check_first = functools.partial(
+        check_datasets, datasets, preview_rows=1, ranks=(arguments.process_index, arguments.world_size)
+    )
+    may_wait = datasets.defaults.checks_lazily and not objective.needs_checked_rows and not settings.validation_fraction
+    lazy = None
+    if settings.streaming or (may_wait and is_large(training)):
+        every_report = check_first(limit=SAMPLE_ROWS)
+        if not settings.streaming:
+            lazy = LazyRows.after(training, every_report[: len(training)], settings.max_bad_rows, augmenter)
+    if not settings.streaming and lazy is None:
+        every_report = check_first()
     for report in every_report:
         report.enforce(settings.max_bad_rows)
     reports = every_report[: len(training)]
@@ -282,12 +292,14 @@ def load_run_data(
             link_groups(data, report, str(settings.validation_group))
         reports, held_out = cut_validation(reports, settings.validation_fraction, data_seed(arguments))
     for name in sorted(parts.new_projectors):
-        if not any(report.items[name] for report in reports) and not (settings.streaming and _occurs(name, training)):
+        if not any(report.items[name] for report in reports) and not (
+            (settings.streaming or lazy) and _occurs(name, training)
+        ):
             unused = processor.modalities[name].settings
             raise MultiTokenError(
                 f"No row has {unused.placeholder} and {unused.data_key}, so {name} could learn nothing."
             )
-    rows: CheckedRows | StreamedRows
+    rows: CheckedRows | LazyRows | StreamedRows
     if settings.streaming:
         rows = StreamedRows(
             training,
@@ -295,6 +307,11 @@ def load_run_data(
             seed=arguments.seed,
             max_bad_rows=settings.max_bad_rows,
             augmenter=augmenter,
+        )
+    elif lazy:
+        rows = lazy
+        logger.info(
+            "%d rows. The first %d are checked, and the others will be as they are drawn.", len(rows), SAMPLE_ROWS
         )
     else:
         rows = CheckedRows(training, reports, augmenter)
@@ -306,7 +323,7 @@ def load_run_data(
         rows,
         CheckedRows(evaluation, held_out) if evaluation else None,
         names,
-        digest(content),
+        digest((content, lazy.digest) if lazy else content),
         digest([report.digests for report in held_out]),
         training[0].store,
         augmentations,
@@ -314,9 +331,9 @@ def load_run_data(
     )
 
 
-def _occurs(modality: str, streams: list[Conversations]) -> bool:
-    for data in streams:
-        for record in itertools.islice(data.records(), 100 * SAMPLE_ROWS):
+def _occurs(modality: str, datasets: list[Conversations]) -> bool:
+    for data in datasets:
+        for record in itertools.islice(data.records(), 100 * SAMPLE_ROWS if data.source.streaming else None):
             with contextlib.suppress(InputError):
                 if any(item.modality == modality for item in items_of(data.parse(record))):
                     return True

@@ -45,6 +45,7 @@ def defaults_of(saved: Mapping[str, object]) -> Defaults:
         native_models=False,
         chooses_objective=False,
         reads_exactly=False,
+        checks_lazily=False,
         day=None,
         objective_flags={"dpo_sft_weight": 0.0},
     )

@@ -35,7 +35,7 @@ from multi_token.training.data import (
 )
 from multi_token.training.objectives import Objective
 from multi_token.training.resume import RunFingerprint, RunFolder, fingerprint_run
-from multi_token.training.sampling import CheckedRows
+from multi_token.training.sampling import StreamedRows
 from multi_token.training.trainable import (
     LearningRates,
     TrainableParts,
@@ -102,7 +102,7 @@ def _prepare(
     if parts.encoders and arguments.deepspeed:
         raise MultiTokenError("Encoders cannot learn under DeepSpeed. Use DDP or --fsdp.")
     selection = choose_selection(config, objective, arguments)
-    data = load_run_data(config, datasets, parts, arguments)
+    data = load_run_data(config, datasets, parts, objective, arguments)
 
     if objective.takes_steps:
         _lengthen_short_run(config, parts, data, arguments, datasets.survey.fewest_steps)
@@ -166,7 +166,7 @@ def _lengthen_short_run(
     config: TrainConfig, parts: TrainableParts, data: RunData, arguments: TrainingArguments, steps: int
 ) -> None:
     length_was_given = {"max_steps", "num_train_epochs"} & config.trainer_flags.keys()
-    if length_was_given or not parts.new_projectors or not isinstance(data.training, CheckedRows):
+    if length_was_given or not parts.new_projectors or isinstance(data.training, StreamedRows):
         return
     rows = sum(size * weight for size, weight in zip(data.training.sizes, config.dataset_weights, strict=True))
     if rows * arguments.num_train_epochs / rows_a_step(arguments) < steps:

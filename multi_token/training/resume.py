@@ -35,6 +35,7 @@ from multi_token.settings.text import read_json_object
 from multi_token.settings.training import TrainSettings
 from multi_token.training import migrations
 from multi_token.training.data import Defaults, RunData
+from multi_token.training.lazy_rows import LazyRows
 from multi_token.training.migrations import defaults_of, half_moved_files
 from multi_token.training.objectives import Objective
 from multi_token.training.trainable import LORA_SETTINGS, LearningRates, TrainableParts
@@ -128,6 +129,8 @@ class RunFingerprint:
         has_plugin = not all(modality.is_built_in() for modality in self.resolved.processor.modalities.values())
         if has_plugin and "defaults" not in saved and migrations.has_same_modalities(checkpoint, self.resolved):
             changed = [key for key in changed if key != "modalities"]
+        if not changed and isinstance(rows := self.data.training, LazyRows) and (row := rows.changed_row(checkpoint)):
+            return f"{row} has changed"
         return f"`{changed[0]}` has changed" if changed else None
 
 

@@ -60,28 +60,30 @@ class EpochSampler(Sampler[Sample]):
 
     def __init__(
         self,
-        rows: CheckedRows,
+        sizes: Sequence[int],
         weights: Sequence[float],
         *,
         seed: int,
         epoch: Callable[[], int],
-        group_size: int | None,
+        group_size: int | None = None,
+        lengths: Sequence[int] = (),
     ) -> None:
-        self.rows, self.seed, self.epoch, self.group_size = rows, seed, epoch, group_size
-        self.counts = [max(1, round(size * weight)) for size, weight in zip(rows.sizes, weights, strict=True)]
+        """With a `group_size`, batches of that size hold rows of similar `lengths`."""
+        self.sizes, self.seed, self.epoch, self.group_size, self.lengths = sizes, seed, epoch, group_size, lengths
+        self.counts = [max(1, round(size * weight)) for size, weight in zip(sizes, weights, strict=True)]
 
     def __len__(self) -> int:
         return sum(self.counts)
 
     def __iter__(self) -> Iterator[Sample]:
         draws = enumerate(self._order(), start=1 + self.epoch() * len(self))
-        return (Sample(index, seed=index + draw * sum(self.rows.sizes)) for draw, index in draws)
+        return (Sample(index, seed=index + draw * sum(self.sizes)) for draw, index in draws)
 
     def _order(self) -> Iterator[int]:
         shuffler = random.Random(f"{self.seed} {self.epoch()}")
         order = []
         start = 0
-        for size, count in zip(self.rows.sizes, self.counts, strict=True):
+        for size, count in zip(self.sizes, self.counts, strict=True):
             indices = range(start, start + size)
             order += [*indices] * (count // size) + shuffler.sample(indices, count % size)
             start += size
@@ -92,9 +94,7 @@ class EpochSampler(Sampler[Sample]):
         whole = len(order) - len(order) % self.group_size
         batches = []
         for first in range(0, whole, size * _BATCHES_A_GROUP):
-            group = sorted(
-                order[first : min(first + size * _BATCHES_A_GROUP, whole)], key=self.rows.lengths.__getitem__
-            )
+            group = sorted(order[first : min(first + size * _BATCHES_A_GROUP, whole)], key=self.lengths.__getitem__)
             batches += [group[index : index + size] for index in range(0, len(group), size)]
         shuffler.shuffle(batches)
         return iter([index for batch in batches for index in batch] + order[whole:])

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import cast
 
 import torch
 from peft import set_peft_model_state_dict
@@ -37,6 +38,7 @@ from multi_token.model import MultimodalLM
 from multi_token.training import resume
 from multi_token.training.config import data_seed, rows_a_step
 from multi_token.training.distributed import enable_fsdp_on_cpu, gather_weights, is_sharded
+from multi_token.training.lazy_rows import Draw, LazyRows
 from multi_token.training.objectives import TrainingBatch
 from multi_token.training.objectives.base import NEW_PROJECTOR_RATE, ObjectiveData
 from multi_token.training.preparation import Run
@@ -206,6 +208,8 @@ class MultimodalTrainer(compat.TrainerHooks, Trainer):
             self._write_model(staging, self._card(step))  # First, so that its manifest lists no optimizer state.
             self.save_optimizer(staging)
             self.save_scaler_and_random_state(staging)
+            if isinstance(self.train_dataset, LazyRows):
+                self.train_dataset.save(staging if self.args.should_save else None)
             self.accelerator.wait_for_everyone()
             if self.args.should_save:
                 for callback in self.callback_handler.callbacks:
@@ -256,6 +260,8 @@ class MultimodalTrainer(compat.TrainerHooks, Trainer):
                 self.find_best_save()
                 best = self.run.selection.keeps_best and state.best_model_checkpoint
                 return self._load_weights(Path(best or resume_from_checkpoint))
+            if isinstance(self.train_dataset, LazyRows):
+                self.train_dataset.load(Path(resume_from_checkpoint))
             if objective_state := resume.read_objective_state(Path(resume_from_checkpoint)):
                 self.objective.load_state_dict(objective_state)
             if self.is_fsdp_enabled:
@@ -285,15 +291,16 @@ class MultimodalTrainer(compat.TrainerHooks, Trainer):
             logger.info("%d processes, with %s.", self.args.world_size, engine)
 
     def train_sampler(self) -> EpochSampler:
-        rows: CheckedRows = self.train_dataset
-        size = self.args.per_device_train_batch_size
-        needs_no_padding = size == 1 or self.packer.usually_packs(rows.lengths, size)
+        rows, size = self.train_dataset, self.args.per_device_train_batch_size
+        lengths = rows.lengths if isinstance(rows, CheckedRows) else []
+        needs_padding = size > 1 and lengths and not self.packer.usually_packs(lengths, size)
         return EpochSampler(
-            rows,
+            rows.sizes,
             self.run.config.dataset_weights,
             seed=data_seed(self.args),
             epoch=lambda: int(self.state.epoch or 0),
-            group_size=None if needs_no_padding else size * self.args.world_size,
+            group_size=size * self.args.world_size if needs_padding else None,
+            lengths=lengths,
         )
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
@@ -322,10 +329,15 @@ class MultimodalTrainer(compat.TrainerHooks, Trainer):
         )
         return self.objective.collate(list(map(Example.encoded_as, examples, prompts)), self.packer)
 
+    def _accepted(self, drawn: list[Example]) -> list[Example]:
+        if not isinstance(rows := self.train_dataset, LazyRows):
+            return drawn
+        return [example for draw in cast(list[Draw], drawn) for example in rows.accept(draw)]
+
     def get_batch_samples(
         self, epoch_iterator: Iterator[dict[str, list[Example]]], num_batches: int, device: torch.device
     ) -> tuple[list[TrainingBatch], Tensor]:
-        batches = [self.make_batch(batch["examples"]) for batch in islice(epoch_iterator, num_batches)]
+        batches = [self.make_batch(self._accepted(batch["examples"])) for batch in islice(epoch_iterator, num_batches)]
         count = torch.tensor(sum(batch["count"] for batch in batches), device=device)
         # Gradients are averaged over ranks, so the mean count makes every target token weigh the same.
         return batches, self.accelerator.gather(count).sum() / self.args.world_size

@@ -168,7 +168,7 @@ class Validator:
         with torch.random.fork_rng(devices=[]):
             answer = self._answer_in_lock_step if is_sharded(self.arguments) else self._answer_in_an_engine
             answers = dict(gather_object(list(answer(rows, options))))
-        gc.collect()  # The engine's packed weights.
+        gc.collect()  # The engine's caches.
         comparison = Comparison(
             references,
             [answers[index] for index in range(len(rows))],

@@ -8,9 +8,8 @@ import transformers as tf
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from multi_token import compat
 from multi_token.errors import InputError
-from multi_token.inference import model_runner, startup
+from multi_token.inference import block_manager, model_runner, paged_attention, startup
 from multi_token.inference.backends.plain import complete
 from multi_token.inference.block_manager import BLOCK_SIZE, BlockManager
 from multi_token.inference.completion import Completion, TextStream
@@ -18,6 +17,7 @@ from multi_token.inference.frontend import EngineFrontend, MediaCache, frontend_
 from multi_token.inference.sampler import Sampler
 from multi_token.inference.scheduler import Drafter
 from multi_token.inputs.messages import parse_conversation
+from multi_token.loading import kernels
 from multi_token.settings.sampling import SamplingOptions
 from multi_token.settings.serving import EngineSettings
 
@@ -266,6 +266,8 @@ def test_a_decoding_step_can_be_recorded_and_replayed(lm, senses, monkeypatch, f
     requests = [random_request(random.Random(seed)) for seed in range(5)]
     plain, replayed = ([completion(model, one, max_new_tokens=30, **NEVER_STOP) for one in requests] for _ in range(2))
     finish(create_engine(model), plain)
+    monkeypatch.setattr(kernels, "accelerate", lambda _: None)  # Only torch's operations can be recorded.
+    monkeypatch.setattr(model_runner, "_kernel_for", lambda _: None)
     monkeypatch.setattr(model_runner, "recorder_for", lambda _: lambda step: recorded.append(step) or traced(step))
     engine = create_engine(model)
     steps, _ = finish(engine, replayed)
@@ -307,7 +309,7 @@ def test_what_the_fast_path_gets_wrong_falls_back_to_generate(lm, senses, tmp_pa
     if cause == "longest sequence":
         base = tiny.make_lm(tmp_path, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
     elif cause == "differ from the plain":
-        monkeypatch.setattr(compat, "onednn_linear", lambda weight, _: lambda inputs: inputs @ weight.T * 1.001)
+        monkeypatch.setattr(paged_attention, "on_cpu", lambda *arguments: arguments[-1].fill(0))
     elif cause == "batching engine cannot":
         base, tokenizer = str(tmp_path), tiny.make_tokenizer()
         tf.MambaForCausalLM(
@@ -362,3 +364,41 @@ def test_hybrids_are_batched_also_when_blocks_run_out_and_when_a_step_fails(tmp_
     monkeypatch.setattr(engine.runner, "forward", failing_once)
     finish(engine, together)
     assert [answer.tokens for answer in together] == [answer.tokens for answer in alone]
+
+
+@pytest.mark.parametrize("works", [True, False])
+def test_cudas_paged_kernel_gets_what_its_documentation_asks_for(lm, senses, monkeypatch, caplog, works):
+    calls, model = [], tiny.build(lm("gemma"), *senses)
+
+    def varlen_attn(query, key, value, starts, _, max_q, max_k, *, seqused_k, block_table, window_size, **options):
+        assert works and (key.shape[1], block_table.dtype, seqused_k.dtype) == (256, torch.int32, torch.int32)
+        assert starts.tolist() == list(range(len(query) + 1)) and max_k >= seqused_k.max()
+        calls.append(int(seqused_k.max()))
+        outputs = []
+        for own, table, length in zip(query, block_table, seqused_k, strict=True):
+            seen = slice(0 if window_size[0] < 0 else max(0, length - 1 - window_size[0]), length)
+            keys, values = (pool[table].flatten(0, 1)[seen].transpose(0, 1) for pool in (key, value))
+            outputs.append(
+                torch.nn.functional.scaled_dot_product_attention(own[:, None], keys, values, **options)[:, 0]
+            )
+        return torch.stack(outputs)
+
+    requests = [tiny.row("x" * count) for count in (5, 235, 300, 300)]
+    plain, paged = ([completion(model, one, max_new_tokens=30, **NEVER_STOP) for one in requests] for _ in range(2))
+    finish(create_engine(model), plain)
+    monkeypatch.setattr(paged_attention, "has_flash_kernel", lambda *_: True)
+    monkeypatch.setattr(paged_attention.varlen, "varlen_attn", varlen_attn)
+    finish(create_engine(model), paged)
+    assert [one.tokens for one in paged] == [one.tokens for one in plain]
+    assert (max(calls, default=0) > 256, "without FlashAttention" in caplog.text) == (works, not works)
+
+
+def test_finding_a_shared_block_compares_a_prompt_with_few_of_the_others(monkeypatch):
+    manager, compared, real = BlockManager(5_000, 5_000), [], block_manager.common_length
+    monkeypatch.setattr(block_manager, "common_length", lambda *pair: compared.append(1) or real(*pair))
+    for number in range(1_000):
+        claim = manager.claim(keys := [1, 2, f"photo {number}", 3])
+        assert claim.cached == (2 if number else 0)
+        manager.publish(claim.block_table, keys, len(keys))
+        manager.release(claim.block_table)
+    assert len(compared) <= 4_000

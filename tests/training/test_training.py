@@ -334,12 +334,12 @@ def test_datasets_are_mixed_by_weight(run, recipe, tmp_path, monkeypatch):
 
 
 def test_long_rows_are_grouped_by_length():
-    class Rows:
-        sizes, lengths = [103], [(index * 37) % 103 for index in range(103)]
-
-    order = [sample.place for sample in EpochSampler(Rows, [1], seed=0, epoch=lambda: 0, group_size=4)]
+    lengths = [(index * 37) % 103 for index in range(103)]
+    order = [
+        sample.place for sample in EpochSampler([103], [1], seed=0, epoch=lambda: 0, group_size=4, lengths=lengths)
+    ]
     assert sorted(order) == list(range(103))
-    batches = [[Rows.lengths[index] for index in order[start : start + 4]] for start in range(0, 100, 4)]
+    batches = [[lengths[index] for index in order[start : start + 4]] for start in range(0, 100, 4)]
     assert max(max(batch) - min(batch) for batch in batches) <= 6
 
 

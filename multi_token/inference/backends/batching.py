@@ -7,7 +7,7 @@ from collections import defaultdict
 import torch
 
 from multi_token.errors import MultiTokenError
-from multi_token.inference.block_manager import BLOCK_SIZE, BlockManager
+from multi_token.inference.block_manager import BlockManager
 from multi_token.inference.completion import Completion
 from multi_token.inference.engine import Engine, sample_and_verify
 from multi_token.inference.model_runner import ModelRunner, SequenceInput
@@ -34,8 +34,9 @@ class BatchingEngine(Engine):
         self.drafts = settings.drafts and not runner.mixers
         if not self.capacity:
             raise MultiTokenError(f"Keys and values need at least {block_bytes / 1e6:.2g} MB. Raise --kv_cache_mb.")
-        self.context = self.capacity * BLOCK_SIZE
-        blocks = BlockManager(self.capacity, self.max_idle)
+        self._few_blocks = 4096 // self.store.block_size
+        self.context = self.capacity * self.store.block_size
+        blocks = self._new_blocks(self.capacity)
         token_cost = 0.12 if runner.device.type == "cpu" else 0.02
         self.scheduler = Scheduler(blocks, prefill_chunk=settings.prefill_chunk, token_cost=token_cost)
         self._projected: dict[Sequence, list[Span]] = {}
@@ -57,7 +58,7 @@ class BatchingEngine(Engine):
             self._admit(self.waiting.popleft())
         if running:
             self._feed(self.scheduler.schedule())
-        is_mostly_unused = not self.waiting and self.scheduler.blocks.extent > 2 * self.max_idle + 256
+        is_mostly_unused = not self.waiting and self.scheduler.blocks.extent > 2 * self.max_idle + self._few_blocks
         if not running and (is_cramped or is_mostly_unused):
             self._empty_store()
 
@@ -74,8 +75,11 @@ class BatchingEngine(Engine):
             if not self.has_work():
                 self._empty_store()
 
+    def _new_blocks(self, capacity: int) -> BlockManager:
+        return BlockManager(capacity, self.max_idle, self.store.block_size)
+
     def _empty_store(self) -> None:
-        self.scheduler.blocks = BlockManager(self.capacity, self.max_idle)
+        self.scheduler.blocks = self._new_blocks(self.capacity)
         self.runner.resize(0)
 
     def _admit(self, completion: Completion) -> None:
@@ -135,11 +139,11 @@ class BatchingEngine(Engine):
     def _after_sampling(self, sequence: Sequence) -> None:
         """Blocks are offered to others only once finite logits have shown that they hold no NaN."""
         completion = sequence.completion
-        full_blocks = (sequence.cached - 1) // BLOCK_SIZE
+        full_blocks = (sequence.cached - 1) // self.store.block_size
         if not completion.error:
             is_first = len(sequence.keys) == len(completion.prompt.ids)
             sequence.catch_up()
-            if is_first or completion.finish_reason or sequence.cached // BLOCK_SIZE > full_blocks:
+            if is_first or completion.finish_reason or sequence.cached // self.store.block_size > full_blocks:
                 self.scheduler.blocks.publish(sequence.block_table, sequence.keys, sequence.cached)
         if completion.finish_reason:
             self._end(sequence)
@@ -147,18 +151,18 @@ class BatchingEngine(Engine):
     def _fit_store(self) -> None:
         blocks = self.scheduler.blocks
         if blocks.extent > self.store.blocks:  # Graphs must be recorded again each time, so with them it grows faster.
-            wanted = max(2 * blocks.extent, 256) if self.runner.graphs else math.ceil(1.05 * blocks.extent)
+            wanted = max(2 * blocks.extent, self._few_blocks) if self.runner.graphs else math.ceil(1.05 * blocks.extent)
             self.runner.resize(min(wanted, blocks.capacity))
 
     def _start_over(self, error: Exception) -> None:
         """Something else has taken memory that the budget counted on. Until they end, the others take turns."""
         held = self.store.blocks
-        logger.warning("The store of keys and values cannot grow past %d tokens.", held * BLOCK_SIZE)
+        logger.warning("The store of keys and values cannot grow past %d tokens.", held * self.store.block_size)
         for sequence in self.scheduler.running.copy():
-            if len(sequence.completion.prompt.ids) + sequence.completion.budget > held * BLOCK_SIZE:
+            if len(sequence.completion.prompt.ids) + sequence.completion.budget > held * self.store.block_size:
                 self._end(sequence, error)
             sequence.block_table, sequence.cached = [], 0
-        self.scheduler.blocks = BlockManager(held, self.max_idle)
+        self.scheduler.blocks = self._new_blocks(held)
 
     def _end(self, sequence: Sequence, error: Exception | None = None) -> None:
         sequence.completion.abort(error)

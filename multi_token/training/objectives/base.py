@@ -15,6 +15,7 @@ from multi_token.modalities.base import Modality
 from multi_token.plugins import Registry
 from multi_token.settings import base
 from multi_token.settings.training import TrainSettings
+from multi_token.training.lazy_rows import LazyRows
 from multi_token.training.sampling import CheckedRows, Sample, StreamedRows
 
 Value = TypeVar("Value")
@@ -36,7 +37,7 @@ class Gather(Protocol):
 
 @dataclass(frozen=True)
 class ObjectiveData:
-    training: CheckedRows | StreamedRows
+    training: CheckedRows | LazyRows | StreamedRows
     evaluation: CheckedRows | None
     used_indices: Callable[[], Sequence[int]]  # Of the training rows that the run's steps reach.
     gather: Gather
@@ -65,6 +66,7 @@ class Objective:
     reads_pairs: ClassVar[bool] = False  # Each example then has a `rejected` prompt.
     reads_transcripts: ClassVar[bool] = False  # Each example then has a `transcribed` prompt.
     runs_lm: ClassVar[bool] = True  # Or else only projectors and encoders learn.
+    needs_checked_rows: ClassVar[bool] = True  # Or else those of a large run are checked only as they are drawn.
     takes_steps = True  # Or else `finish` does all the learning.
     columns: Collection[str] = ()  # Those of the rows that it reads.
 

@@ -33,6 +33,7 @@ class Distillation(Objective):
     Settings = DistillSettings
     settings: DistillSettings
     reads_transcripts = True
+    needs_checked_rows = False
 
     def check_run(self, settings: TrainSettings, *, augmented: bool) -> None:
         if settings.lora_enable is False and not settings.pretrain_projectors:

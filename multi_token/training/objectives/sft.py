@@ -13,6 +13,7 @@ from multi_token.training.objectives.base import Objective, TrainingBatch, regis
 class NextToken(Objective):
     Settings: ClassVar[type[SftSettings]] = SftSettings
     settings: SftSettings
+    needs_checked_rows = False
 
     def loss(self, model: nn.Module, batch: TrainingBatch) -> Tensor:
         return self.cross_entropy(model(**batch["inputs"]).logits, batch["labels"])

@@ -1,0 +1,181 @@
+"""The rows of a large run. Each is checked as it is drawn, so that the first step need not wait for them all."""
+
+import bisect
+import contextlib
+import hashlib
+import itertools
+import json
+import logging
+import os
+import re
+import stat
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple, Self, cast
+
+import numpy as np
+from accelerate.utils import gather_object
+from torch.utils.data import Dataset
+
+from multi_token.data.augmentation import Augmenter
+from multi_token.data.dataset import Conversations, Example
+from multi_token.data.records import Record
+from multi_token.data.report import Report, allowed_bad_rows
+from multi_token.digests import digest
+from multi_token.errors import InputError, MultiTokenError
+from multi_token.media.source import Access, content_hash
+from multi_token.training.sampling import Sample
+
+logger = logging.getLogger(__name__)
+MANY_ROWS = 20_000
+_LEDGER = "checked_rows.npz"
+_UNREAD, _BAD = 0, 1  # In the ledger. Any other entry is a digest of the row and its media.
+_FILE_NAME = re.compile(r"[^\n]{1,1000}\.\w{1,5}|\S{0,500}/\S{1,500}")
+
+
+class Draw(NamedTuple):
+    examples: list[Example]
+    checked: dict[int, int]  # For the ledger.
+    problems: dict[int, str]
+
+
+def is_large(datasets: Sequence[Conversations]) -> bool:
+    return sum(map(_count, datasets)) > MANY_ROWS
+
+
+def _count(data: Conversations) -> int:
+    return len(cast(Sequence[Record], data.source.records))
+
+
+class LazyRows(Dataset[Draw]):
+    """A row has a place in an epoch for each of its examples. The next good row stands in for a bad one."""
+
+    def __init__(
+        self,
+        datasets: Sequence[Conversations],
+        first: Sequence[Report],
+        max_bad_rows: float,
+        augmenter: Augmenter | None,
+    ) -> None:
+        self.datasets, self.augmenter = datasets, augmenter
+        self.examples_a_row = [len(report.places) // len(set(report.good)) for report in first]
+        self.sizes = [_count(data) * count for data, count in zip(datasets, self.examples_a_row, strict=True)]
+        self.first_places = [0, *itertools.accumulate(self.sizes)]
+        self.first_rows = [0, *itertools.accumulate(map(_count, datasets))]
+        self.allowed = allowed_bad_rows(max_bad_rows, self.first_rows[-1])
+        self.ledger, self.bad = np.zeros(self.first_rows[-1], np.int64), 0
+        self.digest, self.file_times = _outline(datasets)
+
+    @classmethod
+    def after(
+        cls,
+        datasets: Sequence[Conversations],
+        first: Sequence[Report],
+        max_bad_rows: float,
+        augmenter: Augmenter | None,
+    ) -> Self | None:
+        """None where the check of the `first` rows leaves a doubt that only a check of all can settle."""
+        for report in first:
+            counts = {len(list(places)) for _, places in itertools.groupby(report.places, lambda place: place.record)}
+            if len(counts) != 1 or len(report.problems) > allowed_bad_rows(max_bad_rows, report.rows):
+                return None
+        return cls(datasets, first, max_bad_rows, augmenter)
+
+    def __len__(self) -> int:
+        return self.first_places[-1]
+
+    def __getitem__(self, sample: Sample) -> Draw:
+        part = bisect.bisect_right(self.first_places, sample.place) - 1
+        data, count, draw = self.datasets[part], self.examples_a_row[part], Draw([], {}, {})
+        first, slot = divmod(sample.place - self.first_places[part], count)
+        for index in ((first + ahead) % _count(data) for ahead in itertools.count()):
+            row = self.first_rows[part] + index
+            try:
+                examples = list(itertools.chain(*data.examples(data[index])))
+                break
+            except InputError as error:
+                draw.checked[row], draw.problems[row] = _BAD, str(error)
+                if len(draw.problems) > self.allowed:
+                    return draw
+        draw.checked[row] = _entry(examples)
+        if self.augmenter:
+            with contextlib.suppress(InputError):  # Slowed down, a clip may no longer fit.
+                examples = list(itertools.chain(*data.examples(data[index], change=self.augmenter.draw(sample.seed))))
+        return draw._replace(examples=examples[slot % len(examples) :: count])
+
+    def accept(self, draw: Draw) -> list[Example]:
+        """In the process that trains. It names and counts each bad row once."""
+        for row, problem in draw.problems.items():
+            if self.ledger[row] != _BAD:
+                self.bad += 1
+                if self.bad > self.allowed:
+                    raise MultiTokenError(
+                        f"{self.bad} rows are bad, and --max_bad_rows allows {self.allowed}. "
+                        f"`multi-token check-data` lists them all. The latest is {problem}"
+                    )
+                logger.warning("Skipping bad row %d of the %d that are allowed: %s", self.bad, self.allowed, problem)
+        self.ledger[list(draw.checked)] = list(draw.checked.values())
+        return draw.examples
+
+    def save(self, checkpoint: Path | None) -> None:
+        """Every rank calls it, and one of them with the folder."""
+        self._take(np.maximum.reduce(gather_object([self.ledger])))
+        if checkpoint:
+            np.savez_compressed(checkpoint / _LEDGER, ledger=self.ledger, file_times=self.file_times)
+
+    def load(self, checkpoint: Path) -> None:
+        self._take(np.load(checkpoint / _LEDGER)["ledger"])
+
+    def _take(self, ledger: np.ndarray) -> None:
+        self.ledger, self.bad = ledger, int((ledger == _BAD).sum())
+
+    def changed_row(self, checkpoint: Path) -> str | None:
+        """One that the run has read, and that now reads otherwise. None is read if no file has been written to."""
+        saved = np.load(checkpoint / _LEDGER)
+        ledger = saved["ledger"]
+        for row in np.flatnonzero(ledger != _UNREAD).tolist() if saved["file_times"] != self.file_times else ():
+            part = bisect.bisect_right(self.first_rows, row) - 1
+            data, entry = self.datasets[part], _BAD
+            record = data[row - self.first_rows[part]]
+            with contextlib.suppress(InputError):
+                entry = _entry(list(itertools.chain(*data.examples(record))))
+            if entry != ledger[row]:
+                return f"{data.source.name}, {record.place}"
+        return None
+
+
+def _entry(examples: Sequence[Example]) -> int:
+    return 2 + int(digest([example.digest for example in examples])[:15], 16)
+
+
+def _outline(datasets: Sequence[Conversations]) -> tuple[str, str]:
+    """A digest of every row with each file's size in place of its name, and one of the files' names and times."""
+    content, times = hashlib.sha256(), hashlib.sha256()
+    for record in itertools.chain.from_iterable(data.records() for data in datasets):
+        row = record.content
+        with contextlib.suppress(ValueError, RecursionError):
+            row = json.loads(row) if isinstance(row, str) else row
+        leaves = list(_leaves(row, 32))
+        for place, leaf in enumerate(leaves):
+            if _FILE_NAME.fullmatch(leaf) and (status := _status(record.root, leaf)):
+                leaves[place] = str(status.st_size)
+                times.update(f"{leaf!r} {status.st_mtime_ns} {status.st_ctime_ns}".encode())
+        content.update(ascii(leaves).encode())
+    return content.hexdigest(), times.hexdigest()
+
+
+def _leaves(value: object, depth: int) -> Iterator[str]:
+    if isinstance(value, str | os.PathLike | int | float | None):
+        yield str(value)
+    elif isinstance(value, Mapping | list | tuple) and depth:
+        for part in itertools.chain(*value.items()) if isinstance(value, Mapping) else value:
+            yield from (part,) if type(part) is str else _leaves(part, depth - 1)
+    else:
+        with contextlib.suppress(InputError):
+            yield content_hash(value)
+
+
+def _status(root: Path, name: str) -> os.stat_result | None:
+    with contextlib.suppress(OSError, ValueError):
+        return status if stat.S_ISREG((status := os.stat(os.path.join(root, name))).st_mode) else None
+    return next((file.stat() for file in Access(root).files_of(name)), None)  # It knows other spellings.
