@@ -1,6 +1,7 @@
 """What the engine's own choices cost or save: its cache, its sampler, its graphs and its drafts."""
 
 import argparse
+import copy
 import statistics
 import time
 from pathlib import Path
@@ -13,6 +14,7 @@ import multi_token
 from multi_token.inference.completion import Completion
 from multi_token.inference.frontend import EngineFrontend
 from multi_token.inputs.messages import parse_conversation
+from multi_token.loading.linear_kernels import LinearKernel, Matrix
 from multi_token.settings.sampling import SamplingOptions
 from multi_token.settings.serving import EngineSettings
 
@@ -82,6 +84,26 @@ def graphs(work: Path) -> None:
         )
 
 
+def products(work: Path) -> None:
+    """All the linear layers of SmolLM2-135M's shape in 8 bits, beside torchao's two ways, which it needs installed."""
+    from torchao import quantization
+
+    shapes = [(576, 576), (576, 192), (576, 192), (576, 576), (576, 1536), (576, 1536), (1536, 576)] * 30
+    stock = torch.nn.ModuleList(torch.nn.Linear(*shape, bias=False) for shape in shapes).requires_grad_(False)
+    sides = {"ours": [LinearKernel(Matrix(layer.weight.detach()), None, 8) for layer in stock]}
+    for config in (quantization.Int8WeightOnlyConfig(), quantization.Int8DynamicActivationInt8WeightConfig()):
+        quantization.quantize_(layers := copy.deepcopy(stock), config)
+        sides[type(config).__name__] = layers
+    for tokens in (1, 8, 128):
+        inputs, times = {width: torch.randn(tokens, width) for width in (576, 1536)}, {}
+        for name, layers in [*sides.items()] * 2:
+            started = time.perf_counter()
+            for layer, (width, _) in zip(layers, shapes, strict=True):
+                layer(inputs[width])
+            times[name] = round(1000 * (time.perf_counter() - started), 1)
+        report("milliseconds", tokens=tokens, **times)
+
+
 def drafts(data: Path) -> None:
     model = multi_token.load("smol-omni")
     frontends = [EngineFrontend(model, EngineSettings(drafts=on, prefix_cache_mb=0)) for on in (True, False)]
@@ -108,13 +130,13 @@ def drafts(data: Path) -> None:
 
 if __name__ == "__main__":
     flags = argparse.ArgumentParser(description=__doc__)
-    flags.add_argument("names", nargs="+", choices=["cache", "sampling", "graphs", "drafts"])
+    flags.add_argument("names", nargs="+", choices=["cache", "sampling", "graphs", "products", "drafts"])
     flags.add_argument(
         "--data", type=Path, help="Holds a folder for each dataset. Only `drafts` needs it, or a network."
     )
     flags.add_argument("--work", type=Path, default=Path("runs/benchmarks"))
     arguments = flags.parse_args()
     for chosen in arguments.names:
-        {"cache": cache, "sampling": sampling, "graphs": graphs, "drafts": drafts}[chosen](
+        {"cache": cache, "sampling": sampling, "graphs": graphs, "products": products, "drafts": drafts}[chosen](
             arguments.data if chosen == "drafts" else arguments.work
         )

@@ -59,7 +59,7 @@ def start(work: Path, rows: int = 200_000) -> None:
 
 
 def growth(work: Path) -> None:
-    """The cost of one unit at ten times the size, against that at the usual size. The model is tiny, to hide nothing."""
+    """The cost of one unit at ten times the size, against the usual size. The model is tiny, to hide nothing."""
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "max_position_embeddings": 100_000}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
     model = multi_token.create(write_lm(work / "tiny", **{**SMALL, **sizes, **heads, "vocab_size": 512}), VECTOR)

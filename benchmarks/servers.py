@@ -98,9 +98,14 @@ def ours(checkpoint: Any, *flags: Any, code: Path = HERE) -> contextlib.Abstract
     return start(*words, environment=environment)
 
 
-def vllm(program: Path, model: Any) -> contextlib.AbstractContextManager[Running]:
+def local_vllm() -> dict[str, str]:
+    """An environment in which it keeps to this machine."""
     local = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-    environment = {**os.environ, **local, "VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    return {**os.environ, **local}
+
+
+def vllm(program: Path, model: Any) -> contextlib.AbstractContextManager[Running]:
+    environment = {**local_vllm(), "VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     flags = "--dtype float32 --enforce-eager --enable-prompt-embeds --enable-prefix-caching --max-model-len 1024"
     return start(program, "serve", model, *flags.split(), environment=environment)
 

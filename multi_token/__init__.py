@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from multi_token.modalities.registry import register_modality
     from multi_token.projectors.base import Projector, register_projector
     from multi_token.training.objectives.base import Objective, register_objective
+    from multi_token.training.rewards import register_reward
 
 __all__ = [
     "Modality",
@@ -43,6 +44,7 @@ __all__ = [
     "register_modality",
     "register_objective",
     "register_projector",
+    "register_reward",
     "serve",
     "train",
     "upload",
@@ -62,6 +64,7 @@ _HOMES = {
     "cli.spoken_digits": ["write_spoken_digits"],
     "evaluation.metrics": ["register_metric"],
     "projectors.base": ["Projector", "register_projector"],
+    "training.rewards": ["register_reward"],
     "training.objectives.base": ["Objective", "register_objective"],
 }
 

@@ -57,3 +57,17 @@ def test_own_projector_loss_and_metric(example, lm, tmp_path):
     question = tiny.row("<vector> Is it hot?", vectors=[[3, 1]])
     with running(folder) as server:
         assert post(server, "/generate", question)[1]["output"] == result.model.predict([question])[0].text
+
+
+@pytest.mark.slow
+def test_rewards(example, lm, capsys, monkeypatch):
+    real = multi_token.train  # A random model has no words until its LoRA learns some.
+    monkeypatch.setattr(
+        multi_token,
+        "train",
+        lambda *given, **flags: real(
+            *given, **{**flags, "pretrain_projectors": flags["objective"] == "grpo", "max_steps": 80}
+        ),
+    )
+    example("rewards.py")["main"](lm())
+    assert float(capsys.readouterr().out.split()[-1]) > 0.8

@@ -107,6 +107,14 @@ class TrainKeywords(TypedDict, total=False):
     distill_temperature: float
     dpo_beta: float
     dpo_sft_weight: float
+    reward_funcs: object
+    reward_weights: float | Sequence[float]
+    num_generations: int
+    max_completion_length: int
+    temperature: float
+    beta: float
+    scale_rewards: Literal["group", "none"]
+    mask_truncated_completions: bool
     max_steps: int
     seed: int
     gradient_accumulation_steps: int

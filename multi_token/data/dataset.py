@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
@@ -17,13 +18,13 @@ from multi_token.data.sources import SAMPLE_ROWS, Rows, Source
 from multi_token.data.splits import Splits
 from multi_token.digests import digest
 from multi_token.errors import InputError, MultiTokenError
-from multi_token.inputs.conversation import Conversation, Item, Turn, items_of, with_items
+from multi_token.inputs.conversation import Conversation, Item, Part, Turn, items_of, with_items
 from multi_token.inputs.feature_cache import KnownLengths
 from multi_token.inputs.messages import parse_conversation
 from multi_token.inputs.processor import Change, FeatureStore, Processor, features_by_key
 from multi_token.inputs.prompt import IGNORE, Media, Prompt
 from multi_token.media.source import Access
-from multi_token.media.tables import cell_of
+from multi_token.media.tables import cell_of, column_key
 from multi_token.outputs import Inputs
 from multi_token.settings.data import DataSettings
 
@@ -36,6 +37,10 @@ class Example:
     row: Mapping[str, object]  # Its columns, as the dataset has them.
     transcribed: Prompt | None = None  # The same prompt with transcripts in place of its audio.
     rejected: Prompt | None = None  # The same prompt with the worse answer.
+    # Where the prompt ends before the answer: the row's place, its messages, and its answers if it has any.
+    place: str = ""
+    question: Sequence[Mapping[str, str]] = ()
+    references: Sequence[str] = ()
 
     def encoded_as(self, prompt: Prompt) -> Self:
         """`prompt` is its own, with the media encoded. Its other prompts get the same features."""
@@ -73,6 +78,7 @@ class Conversations:
         store: FeatureStore | None = None,
         streaming: bool = False,
         need_answers: bool = True,
+        only_questions: bool = False,
         need_transcripts: bool = False,
         pairs: Pairs = "refused",
         plain_values: bool = True,
@@ -80,6 +86,7 @@ class Conversations:
         self.check_example: Callable[[Example], None] | None = None  # An objective's own check.
         self.read_columns: set[str] = set()  # Those that an objective reads.
         self.processor, self.store, self.need_transcripts = processor, store, need_transcripts
+        self.only_questions = only_questions
         self.shaper = RowShaper(
             processor.modalities,
             settings,
@@ -123,7 +130,14 @@ class Conversations:
 
     def references(self, record: Record) -> list[str]:
         row, turns = self._parse(record, set())
-        return row.answers or [turns[last_learned(turns)].answer]
+        if self.only_questions and turns[-1].role != "assistant":
+            return []
+        return row.answers or [turns[-1 if self.only_questions else last_learned(turns)].answer]
+
+    def before_answer(self, turns: list[Turn[Part]]) -> list[Turn[Part]]:
+        if self.only_questions:
+            return turns[:-1] if turns[-1].role == "assistant" else turns
+        return turns[: last_learned(turns)]
 
     def prompt(self, record: Record, turns: Conversation) -> Prompt:
         with self.blaming(record):
@@ -145,10 +159,11 @@ class Conversations:
         with self.blaming(record):
             row, turns = self._parse(record, set() if unused is None else unused)
             turns = turns if items is None else with_items(turns, items)
-            if not any(turn.answer.strip() for turn in turns if turn.is_learned):
+            if not self.only_questions and not any(turn.answer.strip() for turn in turns if turn.is_learned):
                 raise InputError("It has no assistant text to learn from.")
             read = self.processor.read(turns, Access(), self.store, change=change, lengths=lengths)
-            found = [self._examples(record, row, read, alternative) for alternative in range(len(row.answers) or 1)]
+            count = 1 if self.only_questions else len(row.answers) or 1
+            found = [self._examples(record, row, read, alternative) for alternative in range(count)]
             if self.check_example:
                 try:
                     for example in itertools.chain(*found):
@@ -205,6 +220,8 @@ class Conversations:
         return row, with_items(turns, [replace(item, root=record.root) for item in items_of(turns)])
 
     def _examples(self, record: Record, row: Row, turns: list[Turn[Media]], alternative: int) -> list[Example]:
+        if self.only_questions:
+            return [self._question(record, row, turns)]
         if alternative:
             turns = [*turns[:-1], turns[-1].with_parts([row.answers[alternative]])]
         prompts = self._training_prompts(turns)
@@ -223,6 +240,32 @@ class Conversations:
             Example(prompt, answer_text, content, columns, teacher)
             for prompt, teacher in zip(prompts, teachers, strict=True)
         ]
+
+    def _question(self, record: Record, row: Row, turns: list[Turn[Media]]) -> Example:
+        asked, references = self.before_answer(turns), self.references(record)
+        if not asked or asked[-1].role == "assistant":
+            raise InputError("It has no question.")
+        prompt = self.processor.build(asked, self.store).unsettled()
+        if len(prompt.ids) >= self.processor.context:
+            raise InputError(
+                f"It has {len(prompt.ids)} tokens, and {self.processor.context} leave no room for an answer."
+            )
+        placeholders = [self.processor.modalities[item["modality"]].settings.placeholder for item in items_of(asked)]
+        messages = [{"role": turn.role, "content": turn.text} for turn in with_items(asked, placeholders)]
+        # A reward may read any column, so they are all part of what the run learns from.
+        others = sorted({*row.unused, *map(column_key, self.shaper.settings.ignore_columns)})
+        columns = json.dumps(
+            [cell_of(record.columns(), key) for key in others], default=lambda cell: type(cell).__name__
+        )
+        return Example(
+            prompt,
+            Turn("assistant", list(references[:1])),
+            digest((_content_digest(turns), columns)),
+            record.columns(),
+            place=f"{self.source.name}, {record.place}",
+            question=messages,
+            references=references,
+        )
 
     def _training_prompts(self, turns: list[Turn[Media]]) -> list[Prompt]:
         return [self._within_limit(prompt) for prompt in self.processor.training_prompts(turns, self.store)]

@@ -165,6 +165,7 @@ class RowShaper:
         transcripts = cells.get("transcripts", cells.get("transcript"))
         used_elsewhere = {key for key in SPLIT_COLUMNS if key in cells and split_of({key: cells[key]}, ())}
         used_elsewhere |= {"transcripts", "transcript"} if with_transcripts else set()
+        earlier = _take_listed_prompt(cells)
         conversation = only_one(cells, CONVERSATIONS, "the conversation", "Keep one.")
         media = self._take_media(cells, root, plain=conversation is None)
         system = only_one(cells, SYSTEM, "the system message", "Keep one.")
@@ -173,8 +174,11 @@ class RowShaper:
         if conversation:
             messages += read_turns(cells.pop(conversation), conversation)
             self._take_inline_media(messages, media)
+            if messages and messages[-1].get("role") == "user" and isinstance(record.get("prompt"), list):
+                answers = self._take_answers(cells, present)
+                messages += [{"role": "assistant", "content": answer} for answer in answers[:1]]
         else:
-            messages += read_history(cells.pop("history", []))
+            messages += [*earlier, *read_history(cells.pop("history", []))]
             answers = self._take_answers(cells, present)
             messages.append({"role": "user", "content": self._take_question(cells, media, messages)})
             if answers:
@@ -321,6 +325,25 @@ class RowShaper:
         owners = [name for name, modality in self.modalities.items() for _ in media.get(modality.settings.data_key, ())]
         has_own = any(name in self._filled for group in QUESTIONS for name in group)  # Then this row's is missing.
         return self.questions.get(owners[0]) if len(owners) == 1 and not has_own else None
+
+
+def _take_listed_prompt(cells: Cells) -> list[Cells]:
+    """TRL's prompt of messages becomes a conversation, or a plain question. Gives the turns before such a question."""
+    prompt, completion = cells.get("prompt"), cells.get("completion")
+    if (
+        not isinstance(prompt, list)
+        or not all(isinstance(turn, dict) for turn in prompt)
+        or cells.keys() & CONVERSATIONS
+    ):
+        return []
+    if isinstance(completion, list) and all(isinstance(turn, dict) for turn in completion):
+        cells["messages"] = [*cells.pop("prompt"), *cells.pop("completion")]  # type: ignore[misc]
+    elif prompt[-1].get("role") == "user" and all(isinstance(turn.get("content"), str) for turn in prompt):
+        cells["prompt"] = prompt[-1]["content"]
+        return prompt[:-1]
+    else:
+        cells["messages"] = cells.pop("prompt")
+    return []
 
 
 def _filled(template: str, cells: Cells) -> str:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from multi_token.data.checks import check
-from multi_token.data.dataset import Conversations, Example, last_learned
+from multi_token.data.dataset import Conversations, Example
 from multi_token.data.report import Report
 from multi_token.data.sources import Rows, given_rows
 from multi_token.data.splits import TEST_SPLITS
@@ -205,7 +205,7 @@ def questions(data: Conversations, rows: Iterable[int], media: ItemsByRow | None
     """Each row up to its last answer, with its own media or with these."""
     for row in rows:
         turns = data.parse(record := data[row])
-        yield record, (with_items(turns, media[row]) if media else turns)[: last_learned(turns)]
+        yield record, data.before_answer(with_items(turns, media[row]) if media else turns)
 
 
 def _shuffled_media(data: Conversations, rows: list[int]) -> ItemsByRow:

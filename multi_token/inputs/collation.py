@@ -3,6 +3,7 @@
 import functools
 import logging
 import statistics
+import sys
 from collections.abc import Callable, Sequence
 from typing import Self
 
@@ -143,7 +144,8 @@ class Packer:
         config = model.config.get_text_config()
         # A tree's mask replaces the model's own, so none of its rows may be long enough to need a window.
         windows = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size", "window_size")]
-        self.longest_row = min([_MAX_TREE_TOKENS, *filter(None, windows)])
+        self.window = min(filter(None, windows), default=sys.maxsize)
+        self.longest_row = min(_MAX_TREE_TOKENS, self.window)
         self.as_tree = functools.partial(pack, dtype=model.dtype)
         # Flash attention would index by a tree's mask, which also knows nothing of tokens that see ahead.
         two_way = any(getattr(modality, "two_way", ()) for modality in model.processor.modalities.values())
@@ -159,7 +161,14 @@ class Packer:
         typical = statistics.fmean(lengths)
         return self.packing and typical <= self.longest_row and typical * batch_size <= _MAX_TREE_TOKENS
 
-    def arrange(self, prompts: Sequence[Prompt]) -> Batch:
+    def arrange(self, prompts: Sequence[Prompt], *, shared_prompts: bool = False) -> Batch:
+        """With `shared_prompts`, several answer one question, and a tree of any size pays if it halves the tokens."""
+        lengths = [len(prompt.ids) for prompt in prompts]
+        if shared_prompts and self.packing and max(lengths) <= self.window:
+            counts = target_counts(prompts)
+            questions = {tuple(prompt.content_keys()[:-count]) for prompt, count in zip(prompts, counts, strict=True)}
+            if sum(counts) + sum(map(len, questions)) <= max(_MAX_TREE_TOKENS, sum(lengths) / 2):
+                return self.as_tree(prompts).to(self.model.device)
         return self._lay_out(prompts).to(self.model.device)
 
     def _lay_out(self, prompts: Sequence[Prompt]) -> Batch:

@@ -186,7 +186,10 @@ def _owns_its_weights(lm: nn.Module) -> bool:
 
 @torch.no_grad()
 def accelerate(lm: PreTrainedModel) -> None:
-    """Speeds up a view of a float32 model, which goes on reading the model's own weights."""
+    """Speeds up a view of a float32 model. It goes on reading the model's own weights, also as they learn."""
     _swap_norms(lm)
     for parent, name in list(_linears(lm)):
-        _swap_linear(parent, name, 32, release=False, in_place=True)
+        layer = getattr(parent, name)
+        is_plain = all(weight.dtype == torch.float32 and weight.is_contiguous() for weight in layer.parameters())
+        if is_plain and matrix_of(layer).is_read_in_place:
+            _swap_linear(parent, name, 32, release=False, in_place=True)

@@ -36,6 +36,14 @@ class Matrix:
     updates: Sequence[Update] = ()
     lengths: Tensor | None = None  # DoRA's, for each row.
 
+    @property
+    def fits(self) -> bool:
+        return len(self.weight) >= products.ROWS and not self.weight.shape[1] % products.STEP
+
+    @property
+    def is_read_in_place(self) -> bool:
+        return self.fits and len(self.updates) <= 1 and self.lengths is None
+
     def rows(self, place: slice) -> Tensor:
         rows = self.weight[place].to(torch.float32, copy=True)
         for up, down, scale in self.updates:
@@ -58,11 +66,11 @@ class LinearKernel:
         self.height, self.width = matrix.weight.shape
         self.bias = None if bias is None else bias.numpy()
         self.scales, self.shift, self.update = _NO_SCALES, 0, None
-        self.fits = self.height >= products.ROWS and not self.width % products.STEP
+        self.fits = matrix.fits
         self.is_rotated = self.fits and bits == 4
         if self.fits and bits <= 8:
             self.weight = self._quantised(matrix, bits)
-        elif self.fits and len(matrix.updates) <= 1 and matrix.lengths is None:
+        elif matrix.is_read_in_place:
             self.weight, self.update = matrix.weight.contiguous(), next(iter(matrix.updates), None)
         else:
             self.weight = matrix.rows(slice(None))

@@ -64,7 +64,7 @@ class Settings(BaseModel):
 
 class CommandSettings(Settings):
     plugin: Names = Field(
-        [], description="Files or modules that register modalities, projectors, objectives or metrics."
+        [], description="Files or modules that register modalities, projectors, objectives, metrics or rewards."
     )
 
 

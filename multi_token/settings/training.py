@@ -74,7 +74,8 @@ class TrainSettings(CacheSettings, DataSettings, ModelSettings):
     model_max_length: int | None = Field(None, ge=2, description="A longer row is a bad row. Default: the context.")
     max_bad_rows: float = Field(0.01, ge=0, description="Bad rows to skip: a count, or below 1 a fraction.")
     objective: str | None = Field(
-        None, description="align, anchored, sft, distill, dpo, or a plugin's. Default: align for labels, else anchored."
+        None,
+        description="align, anchored, sft, distill, dpo, grpo or your own. Default: align for labels, else anchored.",
     )
     streaming: bool = Field(False, description="Read rows as they are needed. Needs --max_steps.")
     attn_implementation: str | None = Field(None, description="transformers' name for it, such as flash_attention_2.")

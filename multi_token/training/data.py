@@ -197,6 +197,8 @@ def open_datasets(
         Conversations,
         processor=processor.with_questions(first_questions(description, processor)),
         store=None if settings.streaming and not settings.feature_cache else open_cache(settings, writers=writers),
+        need_answers=objective.reads_answers,
+        only_questions=not objective.reads_answers,
         need_transcripts=objective.reads_transcripts,
         pairs="required" if objective.reads_pairs else "refused",
         plain_values=defaults.reads_exactly,

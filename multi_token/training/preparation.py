@@ -99,6 +99,7 @@ def _prepare(
         objective.usual_flags(learning, {*config.trainer_flags, *config.settings.model_fields_set})
     )
     arguments = build_arguments(config, folder.path, learning_rate=objective.learning_rates[parts.lm])
+    objective.adjust(arguments)
     if parts.encoders and arguments.deepspeed:
         raise MultiTokenError("Encoders cannot learn under DeepSpeed. Use DDP or --fsdp.")
     selection = choose_selection(config, objective, arguments)

@@ -1,6 +1,7 @@
 """transformers' Trainer, with our batches, our objectives, our validation, and saves that survive a kill."""
 
 import contextlib
+import functools
 import logging
 import math
 import signal
@@ -36,14 +37,16 @@ from multi_token.loading.builder import load_projector
 from multi_token.loading.description import is_adapter_weight, is_token_row
 from multi_token.model import MultimodalLM
 from multi_token.training import resume
+from multi_token.training.answering import Answerer
 from multi_token.training.config import data_seed, rows_a_step
 from multi_token.training.distributed import enable_fsdp_on_cpu, gather_weights, is_sharded
 from multi_token.training.lazy_rows import Draw, LazyRows
 from multi_token.training.objectives import TrainingBatch
 from multi_token.training.objectives.base import NEW_PROJECTOR_RATE, ObjectiveData
+from multi_token.training.plot import plot_log
 from multi_token.training.preparation import Run
 from multi_token.training.sampling import CheckedRows, EpochSampler
-from multi_token.training.validation import Entry, Validator, plot_losses
+from multi_token.training.validation import Entry, Validator
 
 logger = logging.getLogger(__name__)
 
@@ -186,7 +189,9 @@ class MultimodalTrainer(compat.TrainerHooks, Trainer):
         card = self._card(step, picture=LOSS_PLOT if has_log else "")
         with self.run.folder.output.staging(owner=self.args.should_save) as staging:
             if has_log:
-                plot_losses(self.state.log_history, staging, kept_step=step if best else None)
+                plot_log(
+                    self.state.log_history, staging, kept_step=step if best else None, caption=self.objective.remarks
+                )
             if not best:
                 self._write_model(staging, card)
             elif self.args.should_save:
@@ -324,10 +329,13 @@ class MultimodalTrainer(compat.TrainerHooks, Trainer):
         return self.optimizer
 
     def make_batch(self, examples: Sequence[Example]) -> TrainingBatch:
+        return self.objective.collate(self._encoded(examples), self.packer)
+
+    def _encoded(self, examples: Sequence[Example]) -> list[Example]:
         prompts = self.multimodal.processor.encode(
             [example.prompt for example in examples], self.run.data.store, frozen_only=True
         )
-        return self.objective.collate(list(map(Example.encoded_as, examples, prompts)), self.packer)
+        return list(map(Example.encoded_as, examples, prompts))
 
     def _accepted(self, drawn: list[Example]) -> list[Example]:
         if not isinstance(rows := self.train_dataset, LazyRows):
@@ -354,11 +362,20 @@ class MultimodalTrainer(compat.TrainerHooks, Trainer):
             self.stop_diverged("loss")
         return loss / num_items_in_batch
 
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        super().log({**logs, **self.objective.figures()} if "loss" in logs else logs, start_time)
+        if "loss" in logs and self.objective.remarks and self.is_world_process_zero():
+            logger.info("%s", "\n  ".join(self.objective.remarks))
+
+    @functools.cached_property
+    def _answerer(self) -> Answerer:
+        return Answerer(self.multimodal, self.model_wrapped, self.args)
+
     def _validator(self) -> Validator:
         def make_batch(examples: Sequence[Example]) -> TrainingBatch:
-            return self.inputs_on_device(self.make_batch(examples))
+            return self.inputs_on_device(self.objective.collate_for_validation(self._encoded(examples), self.packer))
 
-        return Validator(self.multimodal, self.model_wrapped, self.args, make_batch)
+        return Validator(self._answerer, make_batch)
 
     def _begin(self) -> None:
         self.find_best_save()
@@ -373,7 +390,14 @@ class MultimodalTrainer(compat.TrainerHooks, Trainer):
     def _objective_data(self) -> ObjectiveData:
         gather, rows = self._validator().gather, self.train_dataset
         return ObjectiveData(
-            rows, self.eval_dataset, self._used_indices, gather, self.packer, lambda: self.state.global_step
+            rows,
+            self.eval_dataset,
+            self._used_indices,
+            gather,
+            self.packer,
+            lambda: self.state,
+            self.args.seed,
+            self._answerer,
         )
 
     def _used_indices(self) -> Sequence[int]:
@@ -387,7 +411,7 @@ class MultimodalTrainer(compat.TrainerHooks, Trainer):
         if not math.isfinite(scores["loss"]):
             self.stop_diverged("loss")
         if not self.args.prediction_loss_only:
-            scores |= validator.text_scores(self.eval_dataset, selection.metric)
+            scores |= validator.text_scores(self.eval_dataset, selection.metric, self.objective.longest_answer)
         metrics = {f"eval_{name}": value for name, value in scores.items()}
         self.log(dict(metrics))
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)

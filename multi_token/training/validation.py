@@ -1,32 +1,26 @@
-"""Scores the validation rows during a run, chooses the best step by them, and plots them."""
+"""Scores the validation rows during a run, and chooses the best step by them."""
 
 import gc
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TypeVar
 
 import torch
 from accelerate.utils import gather_object
-from torch import Tensor, nn
-from transformers import DynamicCache, TrainingArguments
+from transformers import TrainingArguments
 
-from multi_token.checkpoints.manifest import LOSS_PLOT
 from multi_token.data.dataset import Conversations, Example
-from multi_token.errors import MultiTokenError, suggestion
+from multi_token.errors import InputError, MultiTokenError, suggestion
 from multi_token.evaluation.evaluate import questions
 from multi_token.evaluation.metrics import METRICS, Comparison
 from multi_token.evaluation.predictions import Predictor
-from multi_token.inference.completion import Completion
-from multi_token.inference.engine import sample_and_verify
 from multi_token.inference.frontend import EngineFrontend
-from multi_token.inference.sampler import Sampler
-from multi_token.inputs.collation import pad_left
-from multi_token.model import MultimodalLM
+from multi_token.inputs.prompt import Prompt
 from multi_token.settings.sampling import SamplingOptions
 from multi_token.settings.serving import EngineSettings
+from multi_token.training.answering import Answerer
 from multi_token.training.config import TrainConfig, is_on, rows_a_step
 from multi_token.training.distributed import is_sharded
 from multi_token.training.objectives import Objective, TrainingBatch
@@ -36,20 +30,6 @@ Entry = Mapping[str, float]  # Of the log.
 _FEWEST_STEPS = 25
 Value = TypeVar("Value")
 Row = tuple[Conversations, int]
-_LOSSES = {"loss": "training", "eval_loss": "validation"}
-_SCORES = (
-    "exact_match",
-    "macro_f1",
-    "tag_f1",
-    "field_accuracy",
-    "r2",
-    "preference_accuracy",
-    "wer",
-    "cer",
-    "chrf",
-    "bleu",
-)
-_IN_PERCENT = ("eval_chrf", "eval_bleu")
 
 
 @dataclass(frozen=True)
@@ -124,26 +104,15 @@ def in_lock_step(count: int, arguments: TrainingArguments) -> Iterator[range]:
 
 
 class Validator:
-    """`wrapped` is the model as the training engine calls it."""
-
-    def __init__(
-        self,
-        model: MultimodalLM,
-        wrapped: nn.Module,
-        arguments: TrainingArguments,
-        make_batch: Callable[[Sequence[Example]], TrainingBatch],
-    ) -> None:
-        self.model, self.wrapped, self.arguments, self.make_batch = model, wrapped, arguments, make_batch
-
-    def _stop_training(self) -> None:
-        self.wrapped.eval()
-        self.model.training = True  # The wrapper alone, so that every rank still calls every projector.
+    def __init__(self, answerer: Answerer, make_batch: Callable[[Sequence[Example]], TrainingBatch]) -> None:
+        self.answerer, self.make_batch = answerer, make_batch
+        self.model, self.wrapped, self.arguments = answerer.model, answerer.wrapped, answerer.arguments
 
     @torch.no_grad()
     def gather(
         self, function: Callable[[TrainingBatch], Sequence[Value]], rows: CheckedRows, indices: Sequence[int | Sample]
     ) -> list[Value]:
-        self._stop_training()
+        self.answerer.stop_training()
         found: list[Value] = []
         for share in in_lock_step(len(indices), self.arguments):
             values = function(self.make_batch([rows[indices[index]] for index in share or [0]]))
@@ -160,11 +129,16 @@ class Validator:
         count = totals.pop("count")
         return {name: total / count for name, total in totals.items()}
 
-    def text_scores(self, checked: CheckedRows, wanted: str) -> dict[str, float]:
+    def text_scores(self, checked: CheckedRows, wanted: str, longest_answer: int | None) -> dict[str, float]:
         rows: list[Row] = list(dict.fromkeys((data, place.record) for data, place in checked.places))
         references = [data.references(data[record]) for data, record in rows]
-        options = SamplingOptions.parse({"max_new_tokens": checked.longest_answer * 3 // 2 + 4})
-        self._stop_training()
+        if not all(references):
+            data, record = rows[references.index([])]
+            if wanted in METRICS.names():
+                raise data.blame(data[record], InputError(f"It has no answer, which the score {wanted} needs."))
+            return {}
+        options = SamplingOptions.parse({"max_new_tokens": longest_answer or checked.longest_answer * 3 // 2 + 4})
+        self.answerer.stop_training()
         with torch.random.fork_rng(devices=[]):
             answer = self._answer_in_lock_step if is_sharded(self.arguments) else self._answer_in_an_engine
             answers = dict(gather_object(list(answer(rows, options))))
@@ -190,49 +164,10 @@ class Validator:
 
     def _answer_in_lock_step(self, rows: list[Row], options: SamplingOptions) -> Iterator[tuple[int, str]]:
         for share in in_lock_step(len(rows), self.arguments):
-            completions = [self._completion(*rows[index], options) for index in share or [0]]
-            self._decode(completions)
-            yield from zip(share, (completion.text for completion in completions), strict=False)
+            prompts = [self._prompt(*rows[index]) for index in share or [0]]
+            answers = self.answerer(prompts, [[options]] * len(prompts))
+            yield from zip(share, (answer.text for (answer,) in answers), strict=False)
 
-    def _completion(self, data: Conversations, record: int, options: SamplingOptions) -> Completion:
+    def _prompt(self, data: Conversations, record: int) -> Prompt:
         prompt = data.prompt(*next(questions(data, [record])))
-        (prompt,) = self.model.processor.encode([prompt], data.store, frozen_only=True)
-        return Completion(prompt, Sampler(options), data.processor.prompt_builder, context=data.processor.context)
-
-    @torch.no_grad()
-    def _decode(self, completions: list[Completion]) -> None:
-        """Until those of every rank have ended, since each forward pass needs them all."""
-        batch = pad_left([completion.prompt for completion in completions]).to(self.arguments.device)
-        ids = batch["input_ids"]
-        mask = batch["attention_mask"]
-        spans = batch["spans"]
-        assert isinstance(ids, Tensor) and isinstance(mask, Tensor)
-        cache = DynamicCache(config=self.model.config)
-        while any(gather_object([not completion.finish_reason for completion in completions])):
-            positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-            output = self.wrapped(ids, mask, positions, spans=spans, cache=cache, use_cache=True, logits_to_keep=1)
-            if running := [index for index, completion in enumerate(completions) if not completion.finish_reason]:
-                sample_and_verify({completions[index]: [] for index in running}, output.logits[running, -1])
-            ids = ids.new_tensor([completion.tokens[-1:] or [0] for completion in completions])
-            mask = torch.cat([mask, torch.ones_like(ids)], 1)
-
-
-def plot_losses(history: Sequence[Mapping[str, float]], folder: Path, *, kept_step: int | None) -> None:
-    from matplotlib.figure import Figure
-
-    scores = {f"eval_{name}": name for name in _SCORES if any(f"eval_{name}" in entry for entry in history)}
-    panels = {"loss": _LOSSES, "validation score, %": scores} if scores else {"loss": _LOSSES}
-    figure = Figure(figsize=(6, 1 + 2.5 * len(panels)), layout="constrained")
-    for axes, title in zip(figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0], panels, strict=True):
-        for key, label in panels[title].items():
-            entries = [entry for entry in history if key in entry]
-            scale = 1 if key in (*_LOSSES, *_IN_PERCENT) else 100
-            if entries or key == "loss":
-                values = [scale * entry[key] for entry in entries]
-                axes.plot([entry["step"] for entry in entries], values, marker=".", label=label)
-        if kept_step is not None:
-            axes.axvline(kept_step, color="grey", linestyle=":", label="kept")
-        axes.set(ylabel=title, ylim=(0, None if title == "loss" else 102))
-        axes.legend()
-    axes.set(xlabel="step")
-    figure.savefig(folder / LOSS_PLOT, dpi=100)
+        return self.model.processor.encode([prompt], data.store, frozen_only=True)[0]

@@ -13,6 +13,7 @@ from families import make_family
 from training_tools import SGD, weights
 
 import multi_token
+from multi_token.inference import paged_attention
 from multi_token.inference.frontend import frontend_of
 from multi_token.loading import hardware
 from multi_token.projectors.mlp import MlpProjector
@@ -164,6 +165,18 @@ def test_cuda_replays_its_graphs(trained, bits):
     model = multi_token.load(trained, device="cuda", load_bits=bits)
     assert [answer.text for answer in model.predict(QUESTIONS * 3)] == ANSWERS * 3
     assert not frontend_of(model).engine.runner.graphs.failed
+
+
+@needs_cuda
+def test_cuda_attends_in_place_across_blocks_as_it_does_to_gathered_ones(trained, monkeypatch):
+    if not paged_attention.has_flash_kernel(torch.device("cuda"), torch.bfloat16):
+        pytest.skip("this card or this torch has no paged FlashAttention")
+    rows, options = [tiny.row("x" * count) for count in (5, 235, 300)], {"choices": ["red " * 20, "blue " * 20]}
+    paged = (model := multi_token.load(trained)).predict(rows, **options)
+    assert frontend_of(model).engine.store.reads_in_place == "cuda"
+    monkeypatch.setattr(paged_attention, "has_flash_kernel", lambda *_: False)
+    for found, expected in zip(paged, multi_token.load(trained).predict(rows, **options), strict=True):
+        assert found.probabilities == pytest.approx(expected.probabilities, abs=0.1)
 
 
 @needs_cuda

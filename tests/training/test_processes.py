@@ -86,6 +86,7 @@ def uneven(recipe, data, tmp_path):
     }
 
 
+GRPO = {"objective": "grpo", "reward_funcs": ["cer"], "max_completion_length": 4, "per_device_train_batch_size": 16}
 ENGINES = {
     "ddp": {},
     "ddp, projectors only": {"pretrain_projectors": True, "gradient_checkpointing": True},
@@ -96,6 +97,8 @@ ENGINES = {
         "lora_enable": False,
         "learning_rate": 0.01,
     },
+    "ddp, grpo": GRPO,
+    "fsdp, grpo": {**GRPO, "fsdp": True, "fsdp_config": "configs/fsdp.json"},
     "ddp, encoders": {"train_encoder": "lora", "encoder_learning_rate": 0.1},
     "fsdp, encoders": {
         "fsdp": True,
@@ -129,7 +132,11 @@ def test_two_ranks_give_the_weights_of_one(uneven, tmp_path, engine):
     one = train({**alone, "output_dir": str(tmp_path / "one"), "use_cpu": True})
     two = two_ranks(
         tmp_path,
-        {**settings, "per_device_train_batch_size": 1, "output_dir": str(tmp_path / "two")},
+        {
+            **settings,
+            "per_device_train_batch_size": settings["per_device_train_batch_size"] // 2,
+            "output_dir": str(tmp_path / "two"),
+        },
         torchrun=engine == "ddp, projectors only",
     )
     torch.testing.assert_close(weights(two), weights(one), atol=2e-5, rtol=1e-3)
@@ -140,7 +147,14 @@ def test_two_ranks_give_the_weights_of_one(uneven, tmp_path, engine):
     if engine in ("ddp", "zero3") or engine.startswith("fsdp"):
         finished = {key: value.clone() for key, value in weights(two).items()}
         tiny.unfinish(two, 5)
-        two_ranks(tmp_path, {**settings, "per_device_train_batch_size": 1, "output_dir": str(two)})
+        two_ranks(
+            tmp_path,
+            {
+                **settings,
+                "per_device_train_batch_size": settings["per_device_train_batch_size"] // 2,
+                "output_dir": str(two),
+            },
+        )
         torch.testing.assert_close(weights(two), finished, atol=1e-7, rtol=0)
 
 

@@ -6,6 +6,7 @@ from typing import ClassVar, Protocol, TypedDict, TypeVar
 
 from pydantic import JsonValue
 from torch import Tensor, nn
+from transformers import TrainerState, TrainingArguments
 
 from multi_token.data.dataset import Conversations, Example
 from multi_token.inputs import collation
@@ -15,6 +16,7 @@ from multi_token.modalities.base import Modality
 from multi_token.plugins import Registry
 from multi_token.settings import base
 from multi_token.settings.training import TrainSettings
+from multi_token.training.answering import Answerer
 from multi_token.training.lazy_rows import LazyRows
 from multi_token.training.sampling import CheckedRows, Sample, StreamedRows
 
@@ -42,7 +44,13 @@ class ObjectiveData:
     used_indices: Callable[[], Sequence[int]]  # Of the training rows that the run's steps reach.
     gather: Gather
     packer: Packer
-    step: Callable[[], int]  # How many have been taken.
+    trainer_state: Callable[[], TrainerState]
+    seed: int
+    answer: Answerer  # Has the model write answers, with the weights of the moment.
+
+    def step(self) -> int:
+        """How many have been taken."""
+        return self.trainer_state().global_step
 
 
 class Objective:
@@ -63,11 +71,14 @@ class Objective:
     # The default learning rate, by how the language model learns.
     learning_rates: ClassVar[Mapping[str, float]] = {"frozen": NEW_PROJECTOR_RATE, "lora": 2e-4, "full": 2e-5}
     scores: ClassVar[Sequence[str]] = ()  # What `measure` gives besides the loss. Greater is better.
+    reads_answers: ClassVar[bool] = True  # Or else a prompt ends where the model starts to write, and needs no answer.
     reads_pairs: ClassVar[bool] = False  # Each example then has a `rejected` prompt.
     reads_transcripts: ClassVar[bool] = False  # Each example then has a `transcribed` prompt.
     runs_lm: ClassVar[bool] = True  # Or else only projectors and encoders learn.
     needs_checked_rows: ClassVar[bool] = True  # Or else those of a large run are checked only as they are drawn.
     takes_steps = True  # Or else `finish` does all the learning.
+    longest_answer: int | None = None  # For validation, where the rows' own answers do not tell.
+    remarks: Sequence[str] = ()  # Lines for the log, and the last of them for the plot.
     columns: Collection[str] = ()  # Those of the rows that it reads.
 
     def __init__(self, settings: base.Settings) -> None:
@@ -84,6 +95,9 @@ class Objective:
         """Its defaults for other flags, where these modalities' encoders learn and those flags are `given`."""
         return {}
 
+    def adjust(self, arguments: TrainingArguments) -> None:
+        """May change Trainer's arguments, or refuse them."""
+
     def check_row(self, example: Example) -> None:
         """Raises ValueError for a row that it cannot learn from, which then counts as a bad row."""
 
@@ -96,6 +110,9 @@ class Objective:
         labels = collation.targets(prompts)
         return {"count": len(labels), "inputs": packer.arrange(prompts), "labels": labels}
 
+    def collate_for_validation(self, examples: Sequence[Example], packer: Packer) -> TrainingBatch:
+        return self.collate(examples, packer)
+
     def loss(self, model: nn.Module, batch: TrainingBatch) -> Tensor:
         """A sum. The trainer divides it by the `count` of all the batches in the step."""
         raise NotImplementedError
@@ -103,6 +120,10 @@ class Objective:
     def measure(self, model: nn.Module, batch: TrainingBatch) -> dict[str, Tensor]:
         """What validation reports. Each is a sum, as the loss is."""
         return {"loss": self.loss(model, batch)}
+
+    def figures(self) -> Mapping[str, float]:
+        """What is logged with the loss. Every rank is asked. A name such as `panel/line` is plotted too."""
+        return {}
 
     def finish(self, model: nn.Module, data: ObjectiveData) -> bool:
         """Called after the last step, with the weights that are kept. Returns whether it has changed them."""
