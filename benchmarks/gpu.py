@@ -1,4 +1,4 @@
-"""Training and decoding at Mistral-7B's shape, beside transformers and any vLLM that is installed. It needs no network."""
+"""Training and decoding at Mistral-7B's shape, beside transformers and any installed vLLM. It needs no network."""
 
 import argparse
 import gc

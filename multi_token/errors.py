@@ -24,6 +24,10 @@ class TooLargeError(InputError):
     """An input is past a stated limit."""
 
 
+class ContextLengthError(InputError):
+    """A prompt does not fit in the model's context."""
+
+
 class AccessError(InputError):
     """An item names a file or address that may not be read."""
 

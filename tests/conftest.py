@@ -122,9 +122,11 @@ def launch():
         pytest.skip("Chromium is not installed")
     expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
-        yield functools.cache(
+        start = functools.cache(
             lambda *more: playwright.chromium.launch(executable_path=chromium, args=[*QUIET, *MICROPHONE, *more])
         )
+        start.options = {"executable_path": chromium, "args": QUIET}
+        yield start
 
 
 @pytest.fixture

@@ -251,7 +251,8 @@ class Conversations:
                 f"It has {len(prompt.ids)} tokens, and {self.processor.context} leave no room for an answer."
             )
         placeholders = [self.processor.modalities[item["modality"]].settings.placeholder for item in items_of(asked)]
-        messages = [{"role": turn.role, "content": turn.text} for turn in with_items(asked, placeholders)]
+        written: list[Turn[str]] = with_items(asked, placeholders)
+        messages = [{"role": turn.role, "content": turn.text} for turn in written]
         # A reward may read any column, so they are all part of what the run learns from.
         others = sorted({*row.unused, *map(column_key, self.shaper.settings.ignore_columns)})
         columns = json.dumps(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Literal
 
-from multi_token.errors import InputError
+from multi_token.errors import ContextLengthError
 from multi_token.inference.answer_text import TextStream
 from multi_token.inference.sampler import Sampler
 from multi_token.inputs.prompt import Prompt
@@ -46,7 +46,7 @@ class Completion:
         cache_scope: str = "",
     ) -> None:
         if len(prompt.ids) >= context:
-            raise InputError(
+            raise ContextLengthError(
                 f"The prompt has {len(prompt.ids)} tokens, and the context holds {context}, the answer included. "
                 "Shorten the prompt."
             )

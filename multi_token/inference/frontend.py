@@ -83,10 +83,13 @@ class EngineFrontend:
         twin.processor = self.processor.salted(cache_scope, self.processor.modalities)
         return twin
 
-    def for_new_call(self) -> "EngineFrontend":
+    def with_processor(self, processor: Processor) -> "EngineFrontend":
         twin = copy.copy(self)
-        twin.processor = self.processor.for_new_run()
+        twin.processor = processor
         return twin
+
+    def for_new_call(self) -> "EngineFrontend":
+        return self.with_processor(self.processor.for_new_run())
 
     def samplers(self, options: SamplingOptions, count: int = 1, tools: ToolUse | None = None) -> list[Sampler]:
         """One for each choice. This is where options are refused, so call it before the media are read."""

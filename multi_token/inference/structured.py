@@ -50,8 +50,12 @@ class ForcedTokens:
         self.remaining = self.remaining[1:]
 
 
-@functools.lru_cache(maxsize=16)
 def token_table(prompt_builder: PromptBuilder) -> LLTokenizer:
+    return _token_table(prompt_builder.original)
+
+
+@functools.lru_cache(maxsize=16)
+def _token_table(prompt_builder: PromptBuilder) -> LLTokenizer:
     """The bytes of each token. It takes a moment to build, so it is built when it is first needed."""
     from llguidance.hf import from_tokenizer
 

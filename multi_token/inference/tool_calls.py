@@ -72,8 +72,12 @@ class Call:
     arguments: str  # JSON, unless the answer was cut.
 
 
-@functools.lru_cache(maxsize=16)
 def call_form(prompt_builder: PromptBuilder) -> CallForm:
+    return _call_form(prompt_builder.original)
+
+
+@functools.lru_cache(maxsize=16)
+def _call_form(prompt_builder: PromptBuilder) -> CallForm:
     """A template whose form cannot be made out gets our plain one."""
     written = functools.partial(_written, prompt_builder)
     as_json = re.compile(rf'{NAME}(.*?)\{{\s*"probe_key"\s*:\s*"probe_value"\s*\}}', re.DOTALL)

@@ -58,9 +58,20 @@ def switch_thinking_on(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenize
     template = tokenizer.get_chat_template()
     if switch := thinking_switch(tokenizer):
         tokenizer.chat_template = f"{{% set {switch} = true %}}{template}"
-    elif not any(f"set {name} = true" in template[:40] for name in _SWITCHES):
+    elif not without_switch(template)[1]:
         raise MultiTokenError("The chat template has no such switch. Remove --enable_thinking.")
     return tokenizer
+
+
+def without_switch(template: str) -> tuple[str, str | None]:
+    """The template as it was before `switch_thinking_on`, and the switch that this has set."""
+    found = re.match(rf"\{{% set ({'|'.join(_SWITCHES)}) = true %\}}", template)
+    return (template[found.end() :], found[1]) if found else (template, None)
+
+
+def switch_and_state(tokenizer: PreTrainedTokenizerBase) -> tuple[str | None, bool]:
+    switched_on = without_switch(tokenizer.get_chat_template())[1]
+    return switched_on or thinking_switch(tokenizer), switched_on is not None
 
 
 def with_date(template: str, day: date) -> str:

@@ -14,11 +14,19 @@ from typing import Protocol, Self
 
 import numpy as np
 import torch
+from pydantic import JsonValue
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from multi_token import compat
-from multi_token.errors import InputError, MultiTokenError, OutOfMemoryError, is_out_of_memory, summary
+from multi_token.errors import (
+    ContextLengthError,
+    InputError,
+    MultiTokenError,
+    OutOfMemoryError,
+    is_out_of_memory,
+    summary,
+)
 from multi_token.inputs.conversation import Conversation, Item, Turn, asked_text, items_of, with_items
 from multi_token.inputs.dialect import switch_thinking_on, with_date
 from multi_token.inputs.feature_cache import KnownLengths
@@ -115,6 +123,12 @@ class Processor:
     def with_thinking(self) -> Self:
         """A copy whose chat template cues the model to reason."""
         return self._with_tokenizer(switch_thinking_on(copy.deepcopy(self.prompt_builder.tokenizer)))
+
+    def with_template_variables(self, variables: Mapping[str, JsonValue]) -> Self:
+        changed = copy.copy(self)
+        changed.prompt_builder = copy.copy(self.prompt_builder)
+        changed.prompt_builder.renderer = self.prompt_builder.renderer.with_variables(variables)
+        return changed
 
     def on_day(self, day: date) -> Self:
         """A copy whose chat template always prints this date, if it prints one."""
@@ -214,7 +228,7 @@ class Processor:
             except Exception as error:
                 raise blame(item.field + describe(item.given), item.modality, error) from error
             if positions > self.context:  # Before more is decoded, or anything encoded.
-                raise InputError(
+                raise ContextLengthError(
                     f"The media alone take {positions} tokens or more, and the context holds {self.context}."
                 )
 
@@ -309,7 +323,9 @@ class Processor:
             else:
                 with decoding:
                     if modality.exceeds(changed, self.context):
-                        raise InputError(f"it takes more tokens than the context holds, which is {self.context}")
+                        raise ContextLengthError(
+                            f"it takes more tokens than the context holds, which is {self.context}"
+                        )
                     inputs = modality.decode(changed)
                 media = {
                     **media,

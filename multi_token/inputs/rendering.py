@@ -1,5 +1,6 @@
 """A conversation as text, through the model's own chat template."""
 
+import copy
 import re
 import secrets
 from collections import Counter
@@ -62,16 +63,8 @@ class Renderer:
         self._lists_tools = dialect.lists_tools(tokenizer, self._as_content)
         self._has_system_role = dialect.has_system_role(tokenizer, self._as_content)
         added = {token.content: index for index, token in tokenizer.added_tokens_decoder.items()}
-        asked, answered = self._try_template()
-        head, _, tail = answered.partition(self.probe)
-        generation_prompt, opening = (text.rpartition(QUESTION)[2] for text in (asked, head))
-        # What stands between the generation prompt and the answer, such as a space.
-        self.lead = opening[len(generation_prompt) :] if opening.startswith(generation_prompt) else ""
-        self.reasoning = dialect.find_reasoning(tokenizer, self._as_content, self.lead)
-        self.opens_reasoning = asked.rstrip().endswith(self.reasoning.opening)
-        self.forbids_thinking = not self.opens_reasoning and dialect.thinking_switch(tokenizer) is not None
-        has_form = self.reasoning.is_own or "enable_thinking" in str(tokenizer.chat_template)
-        self.reasons = self.opens_reasoning or (has_form and not self.forbids_thinking)
+        answered = self._read_generation_prompt()
+        tail = answered.partition(self.probe)[2]
         closers = [token for token in added if token.strip() and tail.lstrip().startswith(token)]
         self.end_of_turn = max(closers, key=len, default=tokenizer.eos_token)
         if self.end_of_turn not in added:
@@ -89,6 +82,37 @@ class Renderer:
         self._control_start = re.compile(
             "|".join(f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in {*self.control_tokens, *emitted})
         )
+
+    def _read_generation_prompt(self) -> str:
+        """Notes how it leads into an answer. Gives the text of a question that is answered with the probe."""
+        asked, answered = self._try_template()
+        generation_prompt, opening = (
+            text.rpartition(QUESTION)[2] for text in (asked, answered.partition(self.probe)[0])
+        )
+        # What stands between the generation prompt and the answer, such as a space.
+        self.lead = opening[len(generation_prompt) :] if opening.startswith(generation_prompt) else ""
+        if not self.variables:
+            self.reasoning = dialect.find_reasoning(self.tokenizer, self._as_content, self.lead)
+            self.switch, is_on = dialect.switch_and_state(self.tokenizer)
+        else:
+            is_on = bool(self.variables.get(self.switch or ""))
+        self.opens_reasoning = asked.rstrip().endswith(self.reasoning.opening)
+        self.forbids_thinking = not self.opens_reasoning and self.switch is not None and not is_on
+        has_form = self.reasoning.is_own or "enable_thinking" in str(self.tokenizer.chat_template)
+        self.reasons = self.opens_reasoning or (has_form and not self.forbids_thinking)
+        return answered
+
+    def takes(self, variable: str) -> bool:
+        return variable.isidentifier() and bool(re.search(rf"\b{variable}\b", self.tokenizer.get_chat_template()))
+
+    def with_variables(self, variables: Mapping[str, JsonValue]) -> "Renderer":
+        """A copy that gives the template these as well. They override a switch that training has turned on."""
+        changed = copy.copy(self)
+        template, switched_on = dialect.without_switch(self.tokenizer.get_chat_template())
+        given = {name: self._escape_json(value) for name, value in variables.items()}
+        changed.variables = {**({switched_on: True} if switched_on else {}), **given, "chat_template": template}
+        changed._read_generation_prompt()
+        return changed
 
     def render(self, turns: Turns, *, add_generation_prompt: bool) -> str:
         """With a mark for each span. With the generation prompt it ends where the assistant starts to write."""

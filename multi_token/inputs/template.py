@@ -41,6 +41,7 @@ class PromptBuilder:
     ) -> None:
         self.tokenizer, self.modalities = tokenizer, modalities
         self.renderer = renderer = Renderer(tokenizer, modalities, stop_ids)
+        self.original = self  # Of any copy that has other variables for the template.
         self.stop_ids = renderer.stop_ids
         self.end_of_turn_id = renderer.control_tokens[renderer.end_of_turn]
         self.control_ids = {*renderer.control_tokens.values(), *self.stop_ids}

@@ -1,6 +1,9 @@
 """Whisper's own transcript of a clip, without the words that it invents where nobody speaks."""
 
 import functools
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,13 +14,25 @@ from transformers import (
     BatchFeature,
     PreTrainedModel,
 )
+from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
+from multi_token.errors import InputError, quoted
 from multi_token.modalities import pretrained
 
 _DIGITAL_SILENCE = 1e-6  # From peak to peak.
 _QUIET_PEAK = 0.01  # Whisper misses words below this, so such a clip is amplified.
 _STEADY_DECIBELS = 10  # Noise and hum rise about 5 dB above their floor, and speech in a room about 20.
 _NO_SPEECH_PROBABILITY = 0.5
+
+
+class Spoken(NamedTuple):
+    start: float  # In seconds.
+    end: float
+    text: str  # With the space that parts it from the one before, if its script has one.
+
+
+def joined(segments: Iterable[Spoken]) -> str:
+    return "".join(segment.text for segment in segments).strip()
 
 
 class Transcriber:
@@ -43,25 +58,69 @@ class Transcriber:
             for (index, clip), text in zip(short.items(), written, strict=True)
             if not self._is_invented(clip, text, language)
         }
-        texts |= {index: self._write_long(clip, language) for index, clip in audible.items() if index not in short}
+        texts |= {index: joined(self.segments(clips[index], language)) for index in audible if index not in short}
         return [texts.get(index, "") for index in range(len(clips))]
 
-    def _write(self, clips: list[np.ndarray], language: str | None) -> list[str]:
-        with pretrained.quiet_library():
-            ids = self.model.generate(**self._inputs(clips), **self._task(language), return_timestamps=False)
-            return [text.strip() for text in self.tokenizer.batch_decode(ids, skip_special_tokens=True)]
-
-    def _write_long(self, clip: np.ndarray, language: str | None) -> str:
+    @torch.no_grad()
+    def segments(
+        self, clip: np.ndarray, language: str | None, *, hint: str = "", temperature: float = 0, timed: bool = True
+    ) -> list[Spoken]:
         """Past 30 s Whisper moves its window by its own timestamps, so that no word is cut in two."""
-        inputs, rate = self._inputs([clip], truncation=False, padding="longest"), self.extractor.sampling_rate
+        if np.ptp(clip) <= _DIGITAL_SILENCE:
+            return []
+        clip, rate = _amplified(clip), self.extractor.sampling_rate
+        options = {**self._hinted(hint), **({"temperature": temperature} if temperature else {})}
+        seconds, is_long = len(clip) / rate, len(clip) > self.extractor.n_samples
+        if timed or is_long:
+            inputs = self._inputs([clip], **({"truncation": False, "padding": "longest"} if is_long else {}))
+            options |= {**self._task(language), "return_timestamps": True, "return_segments": True}
+            with pretrained.quiet_library():
+                parts = self.model.generate(**inputs, **options)["segments"][0]
+                found = [
+                    Spoken(
+                        round(min(float(part["start"]), seconds), 2),
+                        round(min(float(part["end"]), seconds), 2),
+                        self.tokenizer.decode(part["tokens"], skip_special_tokens=True),
+                    )
+                    for part in parts
+                ]
+        else:
+            found = [Spoken(0, round(seconds, 2), self._write([clip], language, **options)[0])]
+        return [
+            part
+            for part in found
+            if part.text.strip()
+            and not self._is_invented(clip[int(part.start * rate) : int(part.end * rate)], part.text.strip(), language)
+        ]
+
+    @torch.no_grad()
+    def language_of(self, clip: np.ndarray, asked: str | None) -> str:
+        """Its code, such as en. Without one that is asked for, it is detected in the first 30 s."""
+        config = self.model.generation_config
+        known = getattr(config, "lang_to_id", {}) if getattr(config, "is_multilingual", False) else {"<|en|>": 0}
+        if asked:
+            code = TO_LANGUAGE_CODE.get(asked.lower(), re.split("[-_]", asked.lower())[0])
+            if f"<|{code}|>" not in known:
+                raise InputError(f"language: this Whisper does not know {quoted(asked)}.")
+            return code
+        found = 0 if len(known) == 1 else self.model.detect_language(self._inputs([_amplified(clip)])["input_features"])
+        return next(token for token, index in known.items() if index == int(found)).strip("<|>")
+
+    def _hinted(self, hint: str) -> dict[str, object]:
+        """Whisper reads a hint as the text that came before, and has room for half a window of it."""
+        start = getattr(self.model.generation_config, "prev_sot_token_id", None)
+        if not hint.strip() or start is None:
+            return {}
+        ids = self.tokenizer.encode(f" {hint.strip()}", add_special_tokens=False)
+        added = self.tokenizer.added_tokens_decoder
+        words = [token for token in ids if token not in added]
+        room = self.model.config.max_target_positions // 2 - 1
+        return {"prompt_ids": torch.tensor([start, *words[-room:]], device=self.model.device)}
+
+    def _write(self, clips: list[np.ndarray], language: str | None, **options: object) -> list[str]:
         with pretrained.quiet_library():
-            output = self.model.generate(**inputs, **self._task(language), return_timestamps=True, return_segments=True)
-            kept: list[int] = []
-            for segment in output["segments"][0]:
-                text = self.tokenizer.decode(segment["tokens"], skip_special_tokens=True)
-                stretch = clip[int(segment["start"] * rate) : int(segment["end"] * rate)]
-                kept += [] if self._is_invented(stretch, text.strip(), language) else segment["tokens"].tolist()
-            return self.tokenizer.decode(kept, skip_special_tokens=True).strip()
+            ids = self.model.generate(**self._inputs(clips), **self._task(language), **options, return_timestamps=False)
+            return [text.strip() for text in self.tokenizer.batch_decode(ids, skip_special_tokens=True)]
 
     def _is_invented(self, clip: np.ndarray, text: str, language: str | None) -> bool:
         if language not in self._for_silence:
@@ -87,7 +146,7 @@ class Transcriber:
 
 def _amplified(clip: np.ndarray) -> np.ndarray:
     peak = np.abs(clip).max()
-    return clip * np.float32(0.5 / peak) if peak < _QUIET_PEAK else clip
+    return clip * np.float32(0.5 / peak) if 0 < peak < _QUIET_PEAK else clip
 
 
 def is_steady(clip: np.ndarray) -> bool:

@@ -17,8 +17,10 @@ from multi_token.serving import transcriptions as transcribing
 from multi_token.serving.attachments import inspect_file
 from multi_token.serving.background import out_of_the_way
 from multi_token.serving.errors import HttpError, explain
+from multi_token.serving.models import describe_model
 from multi_token.serving.openai_replies import ChatReply
 from multi_token.serving.openai_requests import read_chat
+from multi_token.serving.prompt_options import take_prompt_options
 from multi_token.serving.requests import read_bytes, read_generate, read_json
 from multi_token.serving.service import Answers, Service
 from multi_token.settings.serving import ServerSettings
@@ -116,6 +118,7 @@ def create_app(service: Service) -> Flask:
     def chat() -> dict[str, object] | Response:
         name, frontend = service.choose((body := read_json(settings, modalities)).get("model"))
         scope = _cache_scope(body.pop("cache_salt", ""))
+        frontend = frontend.with_processor(take_prompt_options(body, frontend.processor))
         asked = read_chat(body, frontend.processor, service.defaults)
         answers = service.start(frontend, asked, scope, _client_left())
         reply = ChatReply(name, frontend.processor.prompt_builder, asked, answers)
@@ -125,27 +128,18 @@ def create_app(service: Service) -> Flask:
     def transcriptions() -> dict[str, object] | Response:
         if len(request.files.getlist("file")) != 1:
             raise InputError("Send one clip, as the field file of a multipart form.")
-        options = transcribing.TranscriptionOptions.parse(request.form.to_dict())
+        granularities = {"timestamp_granularities": request.form.getlist("timestamp_granularities[]")}
+        fields = {key: value for key, value in request.form.items() if key != "timestamp_granularities[]"}
+        options = transcribing.TranscriptionOptions.parse({**granularities, **fields})
         _, frontend = service.choose(options.model)
-        clip, processor = request.files["file"].read(), frontend.processor
-        modality = transcribing.hearing_of(processor, options)
-        if transcribing.asks_the_model(modality, processor, options):
-            asked = transcribing.read_transcription(modality, options, clip, processor)
-            answers = service.start(frontend, asked, _cache_scope(options.cache_salt), _client_left())
-            if options.stream:
-                pieces = (update.text for update in answers.begun())
-                events = transcribing.transcript_events(pieces, lambda: transcribing.whole_transcript(answers))
-                return _streamed(events, answers)
-            transcript = transcribing.whole_transcript(answers)
-        else:
-            seconds = settings.max_audio_seconds
-            text = service.run_encoder(modality, lambda: transcribing.by_whisper(modality, clip, options, seconds))
-            transcript = {"text": text}
-            if options.stream:
-                return _streamed(transcribing.transcript_events([text], lambda: transcript))
-        if options.response_format == "text":
-            return Response(f"{transcript['text']}\n", mimetype="text/plain")
-        return transcript
+        scope = _cache_scope(options.cache_salt)
+        job = transcribing.Transcription(
+            service, frontend, options, scope, _client_left(), request.files["file"].read()
+        )
+        if options.stream:
+            return _streamed(job.events())
+        reply = job.reply()
+        return reply if isinstance(reply, dict) else Response(reply, mimetype="text/plain")
 
     @app.post("/attachments")
     def attachments() -> dict[str, object]:
@@ -156,18 +150,12 @@ def create_app(service: Service) -> Flask:
 
     @app.get("/v1/models")
     def models() -> dict[str, object]:
-        listed = []
-        for name, frontend in service.frontends.items():
-            senses = [
-                {
-                    "media_type": modality.media_type,
-                    **modality.settings.model_dump(include={"name", "placeholder", "data_key"}),
-                }
-                for modality in frontend.processor.modalities.values()
-            ]
-            model = {"id": name, "object": "model", "created": started, "owned_by": "multi_token"}
-            listed.append({**model, "max_model_len": frontend.processor.context, "modalities": senses})
+        listed = [describe_model(name, frontend.processor, started) for name, frontend in service.frontends.items()]
         return {"object": "list", "data": listed}
+
+    @app.get("/v1/models/<path:name>")
+    def model(name: str) -> dict[str, object]:
+        return describe_model(name, service.named(name).processor, started)
 
     @app.get("/health")
     def health() -> dict[str, str]:

@@ -64,7 +64,7 @@ class _Allowed(Settings):
 def read_chat(body: Mapping[str, object], processor: Processor, defaults: SamplingOptions) -> Request:
     row, rest = split_body(body, processor)
     sampling = {key: rest.pop(key) for key in SamplingOptions.model_fields if key in rest}
-    chat = _ChatOptions.parse(_without_neutral(rest, reasons=processor.prompt_builder.renderer.reasons), strict=True)
+    chat = _ChatOptions.parse(_without_neutral(rest), strict=True)
     given = (chat.max_tokens, chat.max_completion_tokens, sampling.get("max_new_tokens"))
     limits = [limit for limit in given if limit is not None]
     if any(limit != limits[0] for limit in limits):
@@ -87,13 +87,12 @@ def read_chat(body: Mapping[str, object], processor: Processor, defaults: Sampli
     )
 
 
-def _without_neutral(fields: Mapping[str, object], *, reasons: bool) -> dict[str, object]:
-    neutral: dict[str, list[object]] = {**_NEUTRAL, "reasoning_effort": ["medium"] if reasons else ["none", "medium"]}
-    for name in fields.keys() & neutral.keys():
-        if fields[name] not in neutral[name]:
-            allowed = " or ".join(map(repr, neutral[name]))
+def _without_neutral(fields: Mapping[str, object]) -> dict[str, object]:
+    for name in fields.keys() & _NEUTRAL.keys():
+        if fields[name] not in _NEUTRAL[name]:
+            allowed = " or ".join(map(repr, _NEUTRAL[name]))
             raise InputError(f"{name} is supported only as {allowed}, not {quoted(fields[name])}.")
-    return {name: value for name, value in fields.items() if name not in _INERT and name not in neutral}
+    return {name: value for name, value in fields.items() if name not in _INERT and name not in _NEUTRAL}
 
 
 def _parse_tool(given: object, where: str) -> _Function:

@@ -8,7 +8,7 @@ import numpy as np
 from flask import request
 from werkzeug.exceptions import RequestEntityTooLarge
 
-from multi_token.errors import InputError, TooLargeError, quoted
+from multi_token.errors import ContextLengthError, InputError, TooLargeError, quoted
 from multi_token.inference.tool_calls import ToolUse
 from multi_token.inputs.conversation import Conversation, items_of, require_question
 from multi_token.inputs.messages import parse_conversation
@@ -73,7 +73,9 @@ def split_body(body: Mapping[str, object], processor: Processor) -> tuple[dict[s
             raise TooLargeError(f"The messages have more than {MAX_PARTS} parts.")
         characters += sum(map(_characters, contents))
     if characters > max(_CHARACTERS_A_TOKEN * processor.context, 100_000):
-        raise InputError(f"The prompt has {characters} characters, and the context holds {processor.context} tokens.")
+        raise ContextLengthError(
+            f"The prompt has {characters} characters, and the context holds {processor.context} tokens."
+        )
     return row, rest
 
 

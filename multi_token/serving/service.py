@@ -88,12 +88,15 @@ class Service:
         """A single checkpoint answers to any name. Of several, the first answers when none is named."""
         if not asked or len(self.frontends) == 1:
             return next(iter(self.frontends.items()))
-        if not isinstance(asked, str) or asked not in self.frontends:
-            hint = suggestion(str(asked), self.frontends)
+        return str(asked), self.named(asked)
+
+    def named(self, name: object) -> EngineFrontend:
+        if not isinstance(name, str) or name not in self.frontends:
+            hint, served = suggestion(str(name), self.frontends), ", ".join(self.frontends)
             raise HttpError(
-                404, f"There is no model {quoted(asked)}.{hint} These are served: {', '.join(self.frontends)}."
+                404, f"There is no model {quoted(name)}.{hint} These are served: {served}.", "model_not_found"
             )
-        return asked, self.frontends[asked]
+        return self.frontends[name]
 
     def start(
         self, frontend: EngineFrontend, request: Request, cache_scope: str, client_left: Callable[[], bool]

@@ -127,6 +127,7 @@ def test_the_chat_and_the_draft_return_after_a_reload_and_new_chat_can_be_undone
 def test_retry_edit_and_copy(page, server):
     sent = visit(page, server)
     say(page, "What is this?")
+    answered(page)
     page.click("text=Copy")
     assert page.evaluate("navigator.clipboard.readText()") == "this <sensor>"
     with page.expect_response(CHAT):
@@ -182,6 +183,7 @@ def test_only_an_accepted_turn_enters_the_history(page, server):
     sent = visit(page, server)
     page.route(CHAT, lambda _: None, times=1)  # A slow link.
     say(page, "x" * 600)
+    expect(page.locator(".user")).to_be_visible()
     page.fill("#text", "What is this?")
     page.click("#stop")
     expect(page.locator(".assistant small")).to_have_text("not sent")
@@ -349,3 +351,201 @@ def test_the_page_chooses_among_several_checkpoints(page, trained, lm, senses, t
         say(page, "red")
         answered(page)
         assert sent[0]["model"] == "second"
+
+
+@pytest.fixture(scope="module")
+def colours(lm, senses, tmp_path_factory):
+    """A sense from labels, on the same base as `trained`."""
+    rows = [
+        {"image": tiny.png(shade), "prompt": "Which colour is <image> this?", "label": name}
+        for n in range(30)
+        for name, shade in (("red", (255 - n, n, 0)), ("blue", (0, n, 255 - n)))
+    ]
+    folder = tmp_path_factory.mktemp("run") / "colours"
+    return tiny.train({"rows": rows, "model_name_or_path": lm(), "modalities": senses[1:], "output_dir": folder})
+
+
+def test_the_page_says_what_each_model_is_for_and_how_far_to_trust_it(page, trained, colours):
+    with running([trained, colours]) as server:
+        sent = visit(page, server)
+        expect(page.locator("#hint section")).to_have_text(
+            [re.compile("trained.*sounds and pictures"), re.compile("colours.*no others: (blue, red|red, blue)")]
+        )
+        page.click("#hint section:last-child >> text=Use it")
+        attach(page, a_png=tiny.png((240, 15, 0)))
+        page.click("#send")
+        expect(page.locator(".assistant p")).to_have_text("red")
+        expect(page.locator(".trust")).to_have_text(re.compile(r"\d+% sure"))
+        assert (sent[0]["model"], kinds_in(sent[0])) == ("colours", ["Which colour is ", "image", " this?"])
+        page.click("#new")
+        page.click("text=Write a sentence about this.")
+        attach(page, b_png=tiny.png("green"))
+        page.click("#send")
+        expect(page.locator(".trust.unfamiliar")).to_be_visible()
+
+
+def test_switching_models_keeps_the_chat_and_the_draft(page, trained, colours):
+    with running([trained, colours]) as server:
+        sent = visit(page, server)
+        attach(page, a_wav=tiny.wav())
+        say(page, "What is this?")
+        answered(page)
+        page.fill("#text", "half")
+        attach(page, b_png=tiny.png())
+        page.select_option("#models", "colours")
+        expect(page.locator(".assistant small")).to_contain_text("goes on without it")
+        page.click("#send")
+        answered(page, 2)
+        assert (len(sent[1]["messages"]), kinds_in(sent[1])) == (1, ["image", " half"])
+
+
+def test_a_second_tab_never_overwrites_the_first(page, server):
+    visit(page, server)
+    say(page, "first")
+    answered(page)
+    visit(other := page.context.new_page(), server)
+    other.click("text=Edit")
+    say(other, "second")
+    answered(other)
+    page.fill("#text", "draft")
+    for tab, text, draft in ((page, "first", "draft"), (other, "second", ""), (page, "first", "draft")):
+        tab.reload()
+        expect(tab.locator(".user p")).to_have_text([text])
+        expect(tab.locator("#text")).to_have_value(draft)
+
+
+def open_earlier(page, text):
+    page.select_option("#earlier", page.locator("#earlier option", has_text=text).first.get_attribute("value"))
+
+
+def test_edit_retry_remove_and_undo_itself_all_have_a_way_back(page, server):
+    visit(page, server)
+    for count, text in enumerate(("one", "What is this?"), start=1):
+        say(page, text)
+        answered(page, count)
+    page.fill("#text", "draft")
+    attach(page, a_png=tiny.png())
+
+    def is_all_there():
+        expect(page.locator(".user p")).to_have_text(["one", "What is this?"])
+        expect(page.locator(".assistant p").last).to_have_text(answer)
+        expect(page.locator("#text")).to_have_value("draft")
+        expect(page.locator(".attachment.good")).to_have_count(1)
+
+    answer = page.locator(".assistant p").last.inner_text()
+    page.click("[aria-label='Remove a.png']")
+    page.click("#undo")
+    is_all_there()
+    page.route(
+        CHAT,
+        lambda route: route.fulfill(body='data: {"choices": [{"delta": {"content": "new"}}]}\n\ndata: [DONE]\n\n'),
+        times=1,
+    )
+    page.locator("text=Retry").last.click()
+    expect(page.locator(".assistant p").last).to_have_text("new")
+    page.click("#undo")
+    is_all_there()
+    page.locator("text=Edit").first.click()
+    say(page, "edited")
+    answered(page)
+    page.fill("#text", "later")
+    page.click("#undo")
+    is_all_there()
+    page.reload()
+    open_earlier(page, "edited")
+    expect(page.locator("#text")).to_have_value("later")
+    page.select_option("#earlier", "forget")
+    expect(page.locator("#earlier")).to_be_hidden()
+    page.click("#undo")
+    expect(page.locator("#earlier")).to_contain_text("one (2 sent)")
+    page.select_option("#earlier", "forget")
+    expect(page.locator("#earlier")).to_be_hidden()
+    page.reload()
+    expect(page.locator("#text")).to_have_value("later")
+    expect(page.locator("#earlier")).to_be_hidden()
+
+
+def test_after_a_restart_the_work_is_there_though_its_file_and_the_model_have_changed(
+    launch, trained, colours, tmp_path
+):
+    (file := tmp_path / "a.png").write_bytes(tiny.png((240, 15, 0)))
+    options = launch.options
+    with (
+        running(trained) as server,
+        launch().browser_type.launch_persistent_context(tmp_path / "profile", **options) as browser,
+    ):
+        visit(page := browser.new_page(), server)
+        attach(page, a_wav=tiny.wav())
+        say(page, "What is this?")
+        answered(page)
+        page.set_input_files("#files", file)
+        expect(page.locator(".attachment.good")).to_be_visible()
+        page.reload()  # Which waits for what is being saved.
+        expect(page.locator(".attachment.good")).to_be_visible()
+    file.write_bytes(tiny.png("blue", (50, 50)))
+    port = int(server.url.rpartition(":")[2])
+    with (
+        multi_token.serve(colours, block=False, port=port) as server,
+        launch().browser_type.launch_persistent_context(tmp_path / "profile", **options) as browser,
+    ):
+        visit(page := browser.new_page(), server)
+        expect(page.locator(".user audio, .attachment.good")).to_have_count(2)
+        page.click("#send")
+        expect(page.locator(".assistant p").last).to_have_text("red")
+
+
+def test_send_has_a_way_out_of_a_check_that_never_ends_and_of_a_lost_server(page, server):
+    visit(page, server)
+    page.route("**/attachments?*", lambda _: None)
+    attach(page, a_png=tiny.png("blue"))
+    say(page, "What is this?")
+    page.click("#stop")
+    page.unroute("**/attachments?*")
+    page.route("**/v1/models", lambda route: route.abort(), times=1)
+    page.click("#send")
+    page.click("#reconnect")
+    expect(page.locator("#error")).to_be_hidden()
+    page.click("#send")
+    expect(page.locator(".assistant p")).to_have_text("blue")
+
+
+def is_listening(page):
+    return page.evaluate("tracks.some(track => track.readyState === 'live')")
+
+
+def test_the_microphone_is_on_only_while_the_page_says_so(page, trained, colours):
+    page.add_init_script(WATCH_MICROPHONE)
+    with running([trained, colours]) as server:
+        visit(page, server)
+        record(page, 300)
+        page.select_option("#models", "colours")  # Which cannot hear.
+        expect(page.locator("#record")).to_have_text("End recording")
+        expect(page.locator("#record")).to_be_visible()
+        page.click("#new")
+        expect(page.locator(".attachment")).to_contain_text("recording")
+        assert not is_listening(page)
+
+
+def test_a_microphone_that_is_granted_too_late_is_turned_off(page, server):
+    waiting = "const real = navigator.mediaDevices.getUserMedia; navigator.mediaDevices.getUserMedia = "
+    page.add_init_script(
+        WATCH_MICROPHONE + waiting + "(wanted) => new Promise((go) => (window.grant = go)).then(() => real(wanted));"
+    )
+    visit(page, server)
+    page.click("#record")
+    expect(page.locator("#record")).to_have_text("Cancel recording")
+    say(page, "What is this?")
+    answered(page)
+    page.evaluate("grant()")
+    wait_until(lambda: page.evaluate("tracks.length") and not is_listening(page))
+    expect(page.locator("#record")).to_have_text("Record")
+
+
+def test_a_denied_microphone_is_explained_and_send_still_works(launch, server):
+    with launch("--use-fake-ui-for-media-stream=deny").new_page() as page:
+        visit(page, server)
+        page.click("#record")
+        expect(page.locator("#error")).to_contain_text("The microphone cannot be used")
+        expect(page.locator("#record")).to_have_text("Record")
+        say(page, "What is this?")
+        answered(page)

@@ -189,7 +189,7 @@ def test_a_json_schema_is_followed_with_chinese_and_emoji(server):
 )
 def test_a_bad_request_gets_a_json_error_and_the_next_one_works(server, path, body, status, message):
     got, answer = post(server, path, body)
-    assert (got, answer["error"].keys()) == (status, {"message", "type"})
+    assert (got, answer["error"].keys()) == (status, {"message", "type", "param", "code"})
     assert message in answer["error"]["message"]
     assert post(server, "/generate", RED)[1]["output"] == "red"
     assert server.service.active == 0

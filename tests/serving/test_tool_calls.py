@@ -215,8 +215,9 @@ def test_the_official_client_gets_a_transcription(server, data):
     assert transcribe(**asked, language="en").text == "high"
     assert transcribe(**{**asked, "file": data / "low.wav"}, response_format="text") == "low\n"
     for fault, message in (
-        ({"response_format": "srt"}, "response_format"),
-        ({"prompt": "Names: Ann."}, "must hold <speech>"),
+        ({"response_format": "xml"}, "response_format"),
+        ({"prompt": "<speech><speech>"}, "only once"),
+        ({"language": "xx"}, "language: this Whisper does not know"),
         ({"file": data / "red.png"}, "file: .*audio"),
         ({"timestamp_granularities": ["word"]}, "timestamp_granularities"),
     ):

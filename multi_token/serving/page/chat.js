@@ -1,50 +1,59 @@
 // What the user can do. Each action changes the state, and then calls `changed`.
 import { record } from "./microphone.js";
 import { Refusal, UNREACHABLE, ask, inspect, listModels } from "./server.js";
-import { currentModel, emptyChat, isAccepted, restore, save, state } from "./state.js";
+import { chatOf, currentModel, isAccepted, isEmpty, isReadable, state, trainedQuestion } from "./state.js";
+import { forget, loadEarlier, remember, restore, save } from "./storage.js";
 import { $, draw } from "./view.js";
 
 const RETRY_TEMPERATURE = 0.8;
+const LARGEST_FILE = 1e9;
+const NOT_KEPT = "This browser cannot keep the chat, so a reload will lose it.";
 const checks = new WeakMap(); // For each file, its latest check.
-let isPreparing = false; // Between Send and the request.
 
-function changed(options) {
-  draw(actions, options);
-  save().catch(() => {
-    state.notice = "This browser cannot keep the chat, so a reload will lose it.";
+function changed(options, chat = state.chat) {
+  save(chat).catch(() => {
+    state.notice = NOT_KEPT;
     draw(actions);
   });
+  draw(actions, options);
 }
 
 function report(error) {
-  if (error.status === 401) state.isLocked = true;
-  const keyNotice = state.key ? "That key is wrong." : "This server needs an API key.";
-  state.notice = error.status === 401 ? keyNotice : error instanceof Refusal ? error.message : UNREACHABLE;
+  if (error.status === 401) {
+    Object.assign(state, { connection: "locked", notice: state.key ? "That key is wrong." : "This server needs an API key." });
+  } else if (error instanceof Refusal) {
+    state.notice = error.message + (error.code === "context_length_exceeded" && state.chat.turns.length > 1 ? " Or start a new chat." : "");
+  } else {
+    Object.assign(state, { connection: "unreachable", notice: UNREACHABLE });
+  }
 }
 
-async function connect() {
-  if (state.isLocked) state.key = $("key").value.trim();
+// Also before each question, since another model may be served at this address by then.
+async function connect(signal) {
+  if (state.connection === "locked") state.key = $("key").value.trim();
   try {
-    Object.assign(state, { models: await listModels(), isLocked: false, notice: null });
-    state.chat.draft.files.filter(({ status }) => status !== "good").forEach(check);
+    const [before, models] = [JSON.stringify(currentModel()), await listModels(signal)];
+    Object.assign(state, { models, connection: "ready", notice: null });
+    state.chat.draft.files.filter(({ status }) => status === "checking" || before !== JSON.stringify(currentModel())).forEach(check);
   } catch (error) {
-    report(error);
+    if (!signal?.aborted) report(error);
   }
   changed();
-  if (state.isLocked) $("key").select();
+  if (state.connection === "locked") $("key").select();
 }
 
 function check(file) {
   const model = currentModel();
   file.status = "checking";
-  if (!model || state.isLocked) return;
+  if (!model || state.connection === "locked") return;
   const checked = inspect(file.blob, model.id).then(
     ({ modalities: names, ...found }) => {
-      const modalities = names.map((name) => model.modalities.find((modality) => modality.name === name));
-      return { ...found, modalities, modality: modalities[0], status: "good" };
+      const modalities = names.map((name) => model.modalities.find((modality) => modality.name === name)).filter(Boolean);
+      const modality = modalities.find(({ name }) => name === file.modality?.name) ?? modalities[0];
+      return modality ? { ...found, modalities, modality, status: "good" } : { status: "checking" };
     },
     (error) => {
-      if (error instanceof Refusal && error.status !== 401) return { status: "bad", problem: error.message };
+      if (error instanceof Refusal && [400, 413].includes(error.status)) return { status: "bad", problem: error.message };
       report(error);
       return { status: "checking" };
     },
@@ -56,84 +65,111 @@ function check(file) {
   checks.set(file, applied);
 }
 
-function attach(blobs) {
-  const files = [...blobs].map((blob) => ({ blob }));
-  files.forEach(check);
-  state.chat.draft.files.push(...files);
-  changed();
+// A file is copied, since the browser would otherwise keep only a reference to it on the disk.
+let attaching = Promise.resolve();
+
+function attach(given) {
+  for (const original of [...given]) {
+    attaching = attaching.then(async () => {
+      try {
+        if (original.size > LARGEST_FILE) throw new Error("it is larger than 1 GB");
+        const file = { blob: new File([await original.arrayBuffer()], original.name) };
+        state.chat.draft.files.push(file);
+        check(file);
+      } catch (error) {
+        state.notice = `${original.name} cannot be attached: ${error.message}`;
+      }
+      changed();
+    });
+  }
+  return attaching;
 }
 
 function toggleRecording() {
-  if (state.recording) return state.recording.end();
-  const { end, clip } = record();
-  const attached = clip.then(
-    (file) => attach([file]),
-    (error) => (state.notice = `The microphone cannot be used: ${error.message}`),
-  );
-  const done = attached.then(() => {
-    state.recording = null;
+  if (state.microphone.status !== "off") return state.microphone.end();
+  const { end, clip } = record(() => {
+    state.microphone.status = "on";
     changed();
   });
-  state.recording = { end, done };
+  const done = clip
+    .catch((error) => void (state.notice = `The microphone cannot be used: ${error.message}`))
+    .then((file) => {
+      state.microphone = { status: "off" };
+      changed();
+      return attach(file ? [file] : []);
+    });
+  state.microphone = { status: "asking", end, done };
   changed();
 }
 
+// Does one thing at a time. Stop ends the wait for it, whatever it is waiting for.
+async function work(task) {
+  if (state.work) return;
+  const controller = new AbortController();
+  Object.assign(state, { work: controller, notice: null });
+  changed();
+  try {
+    await Promise.race([task(controller.signal), new Promise((resolve) => (controller.signal.onabort = resolve))]);
+  } finally {
+    if (state.work === controller) state.work = null;
+    changed();
+  }
+}
+
 // Whether the draft can go: with its clip, a connection, and every file checked and good.
-async function prepare() {
-  state.notice = null;
-  state.recording?.end();
-  await state.recording?.done;
+async function prepare(signal) {
+  state.microphone.end?.();
+  await state.microphone.done;
+  await attaching;
+  await connect(signal);
   const { files } = state.chat.draft;
   await Promise.all(files.map((file) => checks.get(file)));
-  if (state.isLocked || !currentModel() || files.some(({ status }) => status === "checking")) await connect();
-  while (files.some((file) => file.status === "checking") && !state.notice) await Promise.all(files.map((file) => checks.get(file)));
-  const bad = files.find(({ status }) => status === "bad");
-  if (bad) state.notice = `${bad.blob.name} cannot be sent: ${bad.problem}. Remove it.`;
-  return !state.notice;
+  if (signal.aborted || state.notice) return false;
+  const unfit = files.find(({ status }) => status !== "good");
+  if (unfit) state.notice = `${unfit.blob.name} cannot be sent: ${unfit.status === "bad" ? `${unfit.problem}. Remove it` : "it is still being checked"}.`;
+  return !unfit;
 }
 
-async function send() {
-  if (isPreparing || state.answering) return;
-  isPreparing = true;
-  const isReady = await prepare().finally(() => (isPreparing = false));
-  const [text, { files }] = [state.chat.draft.text.trim(), state.chat.draft];
-  if (!isReady || (!text && !files.length)) return changed();
-  const turn = { text, files };
-  state.chat.turns.push(turn);
-  state.chat.draft = emptyChat().draft;
-  await answer(turn, {});
-}
+const send = () =>
+  work(async (signal) => {
+    if (!(await prepare(signal))) return;
+    const { files, text: typed } = state.chat.draft;
+    const text = typed.trim() || (files.length === 1 ? trainedQuestion(files[0].modality) : "");
+    if (!text && !files.length) return;
+    const turn = { text, files };
+    state.chat.turns.push(turn);
+    state.chat.draft = chatOf().draft;
+    await answer(turn, {}, signal);
+  });
 
-async function answer(turn, options) {
-  const [{ chat }, controller, started] = [state, new AbortController(), performance.now()];
-  const history = chat.turns.filter((other) => other !== turn && isAccepted(other));
+async function answer(turn, options, signal) {
+  const [{ chat }, started] = [state, performance.now()];
+  const history = chat.turns.filter((other) => other !== turn && isAccepted(other) && isReadable(other));
   const earlier = isAccepted(turn) ? { ...turn } : null; // A retry that fails leaves the answer that there was.
-  Object.assign(turn, { status: "sending", answer: "", reasoning: "", note: "" });
-  Object.assign(state, { answering: controller, notice: null, undo: null });
+  Object.assign(turn, { status: "sending", answer: "", reasoning: "", note: "", confidence: null, unfamiliar: false });
   changed({ toEnd: true });
   try {
-    const events = await ask(history, turn, { model: currentModel()?.id, ...options }, controller.signal);
+    const events = await ask(history, turn, { model: currentModel().id, ...options }, signal);
     turn.status = "answering";
     await follow(turn, events, started);
     turn.status = "done";
   } catch (error) {
-    const isStopped = controller.signal.aborted;
-    if (!isStopped) report(error);
-    if (turn.status === "answering") Object.assign(turn, { status: "done", note: isStopped ? "stopped" : "cut off" });
+    if (!signal.aborted) report(error);
+    if (turn.status === "answering") Object.assign(turn, { status: "done", note: signal.aborted ? "stopped" : "cut off" });
     else if (earlier) Object.assign(turn, earlier);
     else giveBack(chat, turn);
   }
-  if (state.answering === controller) state.answering = null;
-  changed();
+  changed({}, chat);
 }
 
 async function follow(turn, events, started) {
   const first = performance.now();
   let limit = "";
-  for await (const { choices: [choice], usage } of events) {
+  for await (const { choices: [choice], usage, confidence, unfamiliar } of events) {
     turn.answer += choice?.delta.content ?? "";
     turn.reasoning += choice?.delta.reasoning_content ?? "";
     if (choice?.finish_reason === "length") limit = " · reached the token limit";
+    if (unfamiliar !== undefined) Object.assign(turn, { confidence, unfamiliar });
     if (usage) {
       const tokens = usage.completion_tokens;
       const rate = tokens > 2 ? ` at ${(((tokens - 1) * 1000) / (performance.now() - first)).toFixed(0)} tokens/s` : "";
@@ -151,36 +187,76 @@ function giveBack(chat, turn) {
   chat.draft = { text: turn.text, files: [...turn.files] };
 }
 
-function replaceChat(chat, undo) {
-  state.answering?.abort();
-  Object.assign(state, { chat, undo, answering: null, notice: null });
+// The one way to leave a chat. It stays among the earlier ones, and Undo leads back to it.
+function goOnIn(chat) {
+  state.work?.abort();
+  state.microphone.end?.();
+  Object.assign(state, { chat, undo: isEmpty(state.chat) ? state.undo : state.chat, work: null, notice: null });
+  chat.draft.files.filter(({ status }) => status !== "good").forEach(check);
   changed({ toEnd: true });
   $("text").focus();
 }
 
-function startAfresh() {
-  const { turns, draft } = state.chat;
-  replaceChat(emptyChat(), turns.length || draft.text || draft.files.length ? state.chat : state.undo);
+function reopen({ turns, draft }) {
+  goOnIn(chatOf(turns, draft));
+  state.chat.draft.files.forEach(check);
+}
+
+async function undo() {
+  const last = state.undo;
+  state.undo = null;
+  if (!last.forgotten) return reopen(last);
+  await remember(last.forgotten).then(loadEarlier);
+  changed();
+}
+
+async function forgetEarlier() {
+  await loadEarlier();
+  const forgotten = state.earlier.filter(({ id }) => id !== state.chat.id);
+  state.chat = { ...state.chat }; // So that it is saved again: it may have been kept only as one of those.
+  state.undo = { forgotten };
+  changed();
+  await forget(forgotten).then(loadEarlier);
+  changed();
 }
 
 const actions = {
+  useModel(id) {
+    state.model = id;
+    state.chat.draft.files.forEach(check);
+    changed();
+  },
+  suggest(id, question) {
+    const { draft } = state.chat;
+    draft.text = draft.text ? `${draft.text} ${question}` : question;
+    actions.useModel(id);
+    $("text").focus();
+  },
   remove(file) {
-    state.chat.draft.files = state.chat.draft.files.filter((other) => other !== file);
-    state.notice = null;
+    const { turns, draft } = state.chat;
+    const without = chatOf(turns, { ...draft, files: draft.files.filter((other) => other !== file) });
+    if (!state.work) return goOnIn(without);
+    state.undo = chatOf(turns, draft); // The answer that is being written goes on.
+    draft.files = draft.files.filter((other) => other !== file);
+    changed({}, state.undo);
     changed();
   },
   choose(file, index) {
     file.modality = file.modalities[index];
     changed();
   },
-  async retry(turn) {
-    if (state.isLocked) await connect();
-    if (!state.answering) await answer(turn, turn.note.startsWith("cut") || !isAccepted(turn) ? {} : { temperature: RETRY_TEMPERATURE });
+  retry(old) {
+    const turn = { ...old };
+    goOnIn(chatOf([...state.chat.turns.slice(0, -1), turn], state.chat.draft));
+    return work(async (signal) => {
+      await connect(signal);
+      if (signal.aborted || state.notice || !isReadable(turn)) return;
+      await answer(turn, turn.note.startsWith("cut") || !isAccepted(turn) ? {} : { temperature: RETRY_TEMPERATURE }, signal);
+    });
   },
   edit(turn) {
     const { turns } = state.chat;
-    const draft = { text: turn.text, files: turn.files.map((file) => ({ ...file })) };
-    replaceChat({ turns: turns.slice(0, turns.indexOf(turn)), draft }, state.chat);
+    reopen({ turns: turns.slice(0, turns.indexOf(turn)), draft: turn });
   },
   async copy(turn) {
     try {
@@ -200,16 +276,25 @@ function on(target, name, action) {
 }
 
 // Until the saved chat is back, nothing may change it.
-await restore().catch(() => (state.notice = "This browser cannot keep the chat, so a reload will lose it."));
+await restore().catch(() => (state.notice = NOT_KEPT));
 state.chat.draft.text ||= $("text").value;
 
 on($("send"), "click", send);
-on($("login"), "submit", connect);
+on($("login"), "submit", () => connect());
+on($("reconnect"), "click", () => connect());
 on($("attach"), "click", () => $("files").click());
 on($("record"), "click", toggleRecording);
-on($("stop"), "click", () => state.answering?.abort());
-on($("new"), "click", startAfresh);
-on($("undo"), "click", () => replaceChat(state.undo, null));
+on($("stop"), "click", () => state.work?.abort());
+on($("new"), "click", () => goOnIn(chatOf()));
+on($("undo"), "click", undo);
+on($("earlier"), "change", () => {
+  const [chosen] = $("earlier").selectedOptions;
+  $("earlier").selectedIndex = 0;
+  if (chosen.value === "forget") forgetEarlier();
+  else reopen(state.earlier.find(({ id }) => `chat ${id}` === chosen.value));
+});
+on(window, "focus", () => loadEarlier().then(() => draw(actions))); // Another tab may have added one.
+on(window, "pagehide", () => state.microphone.end?.());
 on($("text"), "input", () => {
   state.chat.draft.text = $("text").value;
   changed();
@@ -218,12 +303,7 @@ on($("files"), "change", () => {
   attach($("files").files);
   $("files").value = "";
 });
-on($("models"), "change", () => {
-  state.model = $("models").value;
-  if (state.chat.turns.some(({ files }) => files.length)) startAfresh(); // The other model may not take them.
-  state.chat.draft.files.forEach(check);
-  changed();
-});
+on($("models"), "change", () => actions.useModel($("models").value));
 on(document, "dragover", () => document.body.classList.add("dropping"));
 on(document, "dragleave", () => document.body.classList.remove("dropping"));
 on(document, "drop", (event) => {
@@ -238,9 +318,9 @@ $("text").addEventListener("keydown", (event) => {
   }
 });
 document.addEventListener("keydown", (event) => {
-  if (event.key === "Escape") state.recording ? state.recording.end() : state.answering?.abort();
+  if (event.key === "Escape") state.microphone.end ? state.microphone.end() : state.work?.abort();
   // After a click on Record the focus is there, and Enter still means Send.
-  if (event.key === "Enter" && state.recording && event.target === $("record")) {
+  if (event.key === "Enter" && state.microphone.end && event.target === $("record")) {
     event.preventDefault();
     send();
   }

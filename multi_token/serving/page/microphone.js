@@ -1,21 +1,31 @@
-// Starts a recording. `clip` gives its file once `end` has been called, at any time, and the microphone is then off.
-export function record() {
+// Starts a recording. Once `end` has been called the microphone is off, and `clip` gives its file, or null if the
+// browser was still asking for permission. `onStart` is called as the microphone goes on.
+export function record(onStart) {
   let end;
-  const ended = new Promise((resolve) => (end = resolve));
-  return { end, clip: capture(ended) };
+  const ended = new Promise((resolve) => (end = () => resolve(null)));
+  return { end, clip: capture(ended, onStart) };
 }
 
-async function capture(ended) {
+const turnOff = (microphone) => microphone.getTracks().forEach((track) => track.stop());
+
+async function capture(ended, onStart) {
   if (!navigator.mediaDevices) throw new Error("browsers allow it only on localhost or over HTTPS");
-  const microphone = await navigator.mediaDevices.getUserMedia({ audio: true });
+  const asking = navigator.mediaDevices.getUserMedia({ audio: true });
+  const microphone = await Promise.race([asking, ended]);
+  if (!microphone) {
+    asking.then(turnOff, () => {}); // Permission may still come.
+    return null;
+  }
   try {
     const recorder = new MediaRecorder(microphone);
     const recorded = new Promise((resolve) => (recorder.ondataavailable = ({ data }) => resolve(data)));
     recorder.start();
+    onStart();
     await Promise.race([ended, recorded]);
     recorder.stop();
+    turnOff(microphone);
     return new File([await recorded], "recording");
   } finally {
-    microphone.getTracks().forEach((track) => track.stop());
+    turnOff(microphone);
   }
 }

@@ -1,10 +1,10 @@
 // Every request that the page makes.
-import { isAfterText, state } from "./state.js";
+import { isAfterText, senseFor, state, trainedQuestion } from "./state.js";
 
 export class Refusal extends Error {
-  constructor(status, message) {
+  constructor(status, message, code) {
     super(message);
-    this.status = status;
+    Object.assign(this, { status, code });
   }
 }
 
@@ -16,18 +16,19 @@ async function call(path, options = {}) {
   const response = await fetch(path, { ...options, headers: state.key ? { Authorization: `Bearer ${state.key}` } : {} });
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
-  throw new Refusal(response.status, body?.error?.message ?? `The server answered ${response.status}.`);
+  throw new Refusal(response.status, body?.error?.message ?? `The server answered ${response.status}.`, body?.error?.code);
 }
 
-export async function listModels() {
-  return (await (await call("v1/models")).json()).data;
+export async function listModels(signal) {
+  return (await (await call("v1/models", { signal })).json()).data;
 }
 
 export async function inspect(blob, model) {
   return (await call(`attachments?${new URLSearchParams({ model })}`, { method: "POST", body: blob })).json();
 }
 
-async function mediaPart({ blob, modality }) {
+async function mediaPart(file) {
+  const [{ blob }, modality] = [file, senseFor(file)];
   if (modality.media_type === "value") return { type: "media", modality: modality.name, item: JSON.parse(await blob.text()) };
   const item = await new Promise((resolve, reject) => {
     const reader = new FileReader();
@@ -39,6 +40,11 @@ async function mediaPart({ blob, modality }) {
 }
 
 async function question({ text, files }) {
+  const sense = files.length === 1 ? senseFor(files[0]) : null;
+  if (sense?.question && text === trainedQuestion(sense)) {
+    const [opening, closing] = sense.question.split(sense.placeholder).map((text) => ({ type: "text", text }));
+    return { role: "user", content: [opening, await mediaPart(files[0]), closing].filter((part) => part.text !== "") };
+  }
   const before = await Promise.all(files.filter((file) => !isAfterText(file)).map(mediaPart));
   const after = await Promise.all(files.filter(isAfterText).map(mediaPart));
   const gap = (neighbours) => (neighbours.length && text ? " " : "");

@@ -124,14 +124,12 @@ class Grpo(Objective):
         count = sum(collation.target_counts([prompt for prompt, _ in sampled]))
         # An answer with no advantage has no gradient. One must stay, since every rank takes every backward pass.
         learned = [pair for pair in sampled if pair[1] or settings.beta] or sampled[:1]
-        prompts, advantages = zip(
-            *learned or [(_answered(examples[0].prompt, groups[0][0].tokens[:1]), 0)], strict=True
-        )
+        prompts, gains = zip(*learned or [(_answered(examples[0].prompt, groups[0][0].tokens[:1]), 0)], strict=True)
         return {
             "count": max(count, 1),
             "inputs": packer.arrange(prompts, shared_prompts=True),
             "labels": collation.targets(prompts),
-            "advantages": torch.tensor(np.repeat(advantages, collation.target_counts(prompts)), dtype=torch.float32),
+            "advantages": torch.tensor(np.repeat(gains, collation.target_counts(prompts)), dtype=torch.float32),
         }
 
     def loss(self, model: nn.Module, batch: TrainingBatch) -> Tensor:
