@@ -58,12 +58,12 @@ def load_generate() -> Callable[..., None]:
     return generate
 
 
-def llama_cpp_servers(programs: Path, work: Path) -> dict[str, Any]:
+def llama_cpp_servers(programs: Path, work: Path, parallel: int = 8) -> dict[str, Any]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:  # From generate's peak memory.
         files = {
             kind: apart.submit(servers.gguf_file, "smol-digits", bits, work).result() for kind, bits in KINDS.items()
         }
-    flags = ["-t", torch.get_num_threads(), "--parallel", 8, "-c", 4096]
+    flags = ["-t", torch.get_num_threads(), "--parallel", parallel, "-c", 4096]
     return {
         f"llama.cpp {kind}": servers.start(programs / "llama-server", "-m", file, *flags)
         for kind, file in files.items()
@@ -116,7 +116,7 @@ def time_first_tokens(name: str, server: Running, data: Path) -> None:
 def time_long_answers(running: dict[str, Running]) -> None:
     answers = defaultdict(list)
     for _, name in product(range(3), running):  # With logprobs every token is an event.
-        answers[name].append(running[name].stream(CHAT, request(1050, logprobs=True))[1])
+        answers[name].append(running[name].stream(CHAT, request(1100, logprobs=name.startswith("ours")))[1])
     for name, at in product(running, (100, 500, 1000)):
         report(name, at=at, ms_a_token=statistics.median(1000 * (t[at + 40] - t[at - 40]) / 80 for t in answers[name]))
 
@@ -134,7 +134,9 @@ if __name__ == "__main__":
     if arguments.lora:
         chosen["ours, 32 bits, LoRA"] = servers.ours(arguments.lora, "--load_bits", 32, *NO_DRAFTS)
     for bits in (32, 8) if arguments.baseline else ():
-        chosen[f"baseline, {bits} bits"] = servers.ours("smol-digits", "--load_bits", bits, code=arguments.baseline)
+        chosen[f"baseline, {bits} bits"] = servers.ours(
+            "smol-digits", "--load_bits", bits, *NO_DRAFTS, code=arguments.baseline
+        )
     if arguments.llama_cpp:
         chosen["ours, llama.cpp, 8 bits"] = servers.ours("smol-digits", "--backend", "llama.cpp", "--load_bits", 8)
         chosen |= llama_cpp_servers(arguments.llama_cpp, arguments.work)
@@ -143,8 +145,9 @@ if __name__ == "__main__":
     compare(chosen, arguments.rounds)
     with contextlib.ExitStack() as stack:
         long = {"ours, 32 bits": stack.enter_context(servers.ours("smol-digits", *NO_DRAFTS))}
-        if arguments.baseline:
-            long["baseline, 32 bits"] = stack.enter_context(servers.ours("smol-digits", code=arguments.baseline))
+        if arguments.llama_cpp:
+            peer = llama_cpp_servers(arguments.llama_cpp, arguments.work, parallel=1)["llama.cpp F32"]
+            long["llama.cpp F32"] = stack.enter_context(peer)
         time_long_answers(long)
     with servers.ours("smol-omni") as running:
         time_first_tokens("smol-omni", running, arguments.data)

@@ -104,7 +104,11 @@ def busy(work: Path) -> None:
         work / "few.jsonl", [make_row("<vector> What?", f"Number {n}.", vectors=[[n, 1]]) for n in range(48)]
     )
     flags = ["--model_name_or_path", LM, "--modality_builder", "vector", "--objective", "sft", "--max_steps", 6]
-    request = {"messages": [{"role": "user", "content": "A story"}], "max_tokens": 128, "logit_bias": {"2": -100}}
+    request = {
+        "messages": [{"role": "user", "content": "A story"}],
+        "max_tokens": 128,
+        "logit_bias": {"2": -100},
+    }
 
     def train() -> float:
         shutil.rmtree(out := work / "busy", ignore_errors=True)

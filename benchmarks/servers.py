@@ -71,6 +71,7 @@ def start(*command: Any, environment: dict[str, str] | None = None) -> Iterator[
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
+    environment = environment or {name: value for name, value in os.environ.items() if name != "GOMP_SPINCOUNT"}
     with subprocess.Popen(words, stdout=sys.stderr, env=environment) as process:
         try:
             deadline = time.monotonic() + 900
@@ -87,10 +88,10 @@ def start(*command: Any, environment: dict[str, str] | None = None) -> Iterator[
 
 def command(code: Path, *words: object) -> tuple[list[str], dict[str, str]]:
     """A command of the package in the folder `code`, and its environment."""
-    return [sys.executable, "-P", "-m", "multi_token", *map(str, words)], {
-        **os.environ,
-        "PYTHONPATH": str(code.resolve()),
-    }
+    environment = {**os.environ, "PYTHONPATH": str(code.resolve())}
+    if code != HERE:  # Importing this version has set it, and another must run as it would by itself.
+        environment.pop("GOMP_SPINCOUNT", None)
+    return [sys.executable, "-P", "-m", "multi_token", *map(str, words)], environment
 
 
 def ours(checkpoint: Any, *flags: Any, code: Path = HERE) -> contextlib.AbstractContextManager[Running]:

@@ -9,7 +9,7 @@ from multi_token.errors import MultiTokenError, TrainingInterrupted
 # OpenMP reads this as torch is imported. By default an idle worker spins for milliseconds, and on a busy machine it
 # takes that time from the very thread that it waits for.
 if "OMP_WAIT_POLICY" not in os.environ:
-    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 if TYPE_CHECKING:
     from multi_token.api.answering import evaluate, predict

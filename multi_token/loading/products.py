@@ -27,6 +27,7 @@ ROWS, STEP = 4, 2 * LANES  # So many rows and columns are read at once.
 Array = np.ndarray
 Pair = tuple[Vector, Vector]
 Sums = tuple[Vector, Vector, Vector, Vector]
+Tile = tuple[Sums, Sums]
 
 
 @inlined
@@ -65,19 +66,16 @@ def _added(sum: Vector, weights: Pair, inputs: Array, token: int, column: int) -
 
 
 @inlined
-def _for_one_token(
-    inputs: Array, weights: Array, scales: Array, shift: int, outputs: Array, token: int, row: int
-) -> None:
-    """Four rows."""
-    first = second = third = fourth = splat(0)
+def _one_token(sums: Sums, inputs: Array, weights: Array, scales: Array, shift: int, token: int, row: int) -> Sums:
+    """Adds its products with four rows."""
+    first, second, third, fourth = sums
     for column in range(0, inputs.shape[1], STEP):
         group = column >> shift
         first = _added(first, _widen(weights, scales, row, column, group), inputs, token, column)
         second = _added(second, _widen(weights, scales, row + 1, column, group), inputs, token, column)
         third = _added(third, _widen(weights, scales, row + 2, column, group), inputs, token, column)
         fourth = _added(fourth, _widen(weights, scales, row + 3, column, group), inputs, token, column)
-    for place, sum in enumerate((first, second, third, fourth)):
-        outputs[token, row + place] = total(sum)
+    return first, second, third, fourth
 
 
 @inlined
@@ -91,18 +89,14 @@ def _added_for_four(sums: Sums, weights: Pair, inputs: Array, token: int, column
 
 
 @inlined
-def _for_four_tokens(
-    inputs: Array, weights: Array, scales: Array, shift: int, outputs: Array, token: int, row: int
-) -> None:
-    """Two rows."""
-    first = second = (splat(0), splat(0), splat(0), splat(0))
+def _four_tokens(sums: Tile, inputs: Array, weights: Array, scales: Array, shift: int, token: int, row: int) -> Tile:
+    """Adds their products with two rows."""
+    first, second = sums
     for column in range(0, inputs.shape[1], STEP):
-        first = _added_for_four(first, _widen(weights, scales, row, column, column >> shift), inputs, token, column)
-        second = _added_for_four(
-            second, _widen(weights, scales, row + 1, column, column >> shift), inputs, token, column
-        )
-    for place in range(4):
-        outputs[token + place, row], outputs[token + place, row + 1] = total(first[place]), total(second[place])
+        group = column >> shift
+        first = _added_for_four(first, _widen(weights, scales, row, column, group), inputs, token, column)
+        second = _added_for_four(second, _widen(weights, scales, row + 1, column, group), inputs, token, column)
+    return first, second
 
 
 @inlined
@@ -121,26 +115,38 @@ def dot(first: Array, first_row: int, second: Array, second_row: int) -> float:
 def _rows(
     inputs: Array, weights: Array, scales: Array, shift: int, thin: Array, up: Array, outputs: Array, row: int
 ) -> None:
-    tokens = len(inputs)
+    """Four rows of the weights, and of `up`."""
+    tokens, zeros = len(inputs), (splat(0), splat(0), splat(0), splat(0))
+    whole = thin[:, :0] if thin.shape[1] % STEP else thin[:, : thin.shape[1]]  # A rank that vectors fit.
     for token in range(0, tokens - 3, 4):
         for pair in range(row, row + ROWS, 2):
-            _for_four_tokens(inputs, weights, scales, shift, outputs, token, pair)
+            tile = _four_tokens((zeros, zeros), inputs, weights, scales, shift, token, pair)
+            first, second = _four_tokens(tile, whole, up, scales, shift, token, pair)
+            for place in range(4):
+                outputs[token + place, pair] = total(first[place])
+                outputs[token + place, pair + 1] = total(second[place])
     for token in range(tokens - tokens % 4, tokens):
-        _for_one_token(inputs, weights, scales, shift, outputs, token, row)
-    for token in range(tokens if len(up) else 0):
+        sums = _one_token(zeros, inputs, weights, scales, shift, token, row)
+        for place, sum in enumerate(_one_token(sums, whole, up, scales, shift, token, row)):
+            outputs[token, row + place] = total(sum)
+    for token in range(tokens if thin.shape[1] % STEP else 0):
         for place in range(row, row + ROWS):
             outputs[token, place] += dot(thin, token, up, place)
 
 
 @kernel
 def multiply(
-    inputs: Array, outputs: Array, weights: Array, scales: Array, shift: int, up: Array, down: Array, scale: float
+    given: Array, outputs: Array, weights: Array, scales: Array, shift: int, up: Array, down: Array, scale: float
 ) -> None:
-    """inputs @ (weights + scale * up @ down).T, where a group has 2 ** `shift` columns."""
-    thin = np.empty((len(inputs), len(down)), np.float32)
+    """given @ (weights + scale * up @ down).T, where a group has 2 ** `shift` columns."""
+    inputs = given.copy()  # numba aligns it to a vector, and numpy does not.
+    thin, nothing = np.empty((len(inputs), len(down)), np.float32), np.empty((len(inputs), 0), np.float32)
+    for rank in range(0, len(down) - ROWS + 1, ROWS):
+        _rows(inputs, down, scales, shift, nothing, nothing, thin, rank)
     for token in range(len(inputs)):
         for rank in range(len(down)):
-            thin[token, rank] = scale * dot(inputs, token, down, rank)
+            is_left = rank >= len(down) - len(down) % ROWS
+            thin[token, rank] = scale * (dot(inputs, token, down, rank) if is_left else thin[token, rank])
     for block in prange(len(weights) // ROWS):
         _rows(inputs, weights, scales, shift, thin, up, outputs, int(block) * ROWS)
     if len(weights) % ROWS:

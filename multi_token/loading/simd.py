@@ -33,7 +33,8 @@ register_model(Vector)(lambda manager, kind: models.PrimitiveModel(manager, kind
 
 def kernel(function: Function) -> Function:
     """It keeps the GIL, since one of numba's thread pools cannot be used by two threads at once."""
-    return cast(Function, numba.njit(cache=True, parallel=True, **_OPTIONS)(function))
+    only_prange = dict.fromkeys(("comprehension", "numpy", "reduction", "setitem", "stencil", "fusion"), False)
+    return cast(Function, numba.njit(cache=True, parallel=only_prange, **_OPTIONS)(function))
 
 
 def compiled(function: Function) -> Function:

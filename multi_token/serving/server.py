@@ -1,5 +1,6 @@
 """Runs the app behind waitress, from the first request to a graceful stop."""
 
+import gc
 import json
 import logging
 import secrets
@@ -124,10 +125,14 @@ class Server:
             with self._stopping_on_signals():
                 self._thread.start()
                 threading.Thread(target=self._drain, name="drain", daemon=True).start()
+                if threading.current_thread() is threading.main_thread():
+                    gc.freeze()  # Or each full collection would walk the libraries' objects, and stall every answer.
                 if on_ready:
                     on_ready(self)
                 self.service.engine.serve(leaving_a_core)
         finally:
+            if threading.current_thread() is threading.main_thread():
+                gc.unfreeze()
             self.stopping.set()
             self.stopped.set()
 

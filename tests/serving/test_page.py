@@ -362,7 +362,9 @@ def colours(lm, senses, tmp_path_factory):
         for name, shade in (("red", (255 - n, n, 0)), ("blue", (0, n, 255 - n)))
     ]
     folder = tmp_path_factory.mktemp("run") / "colours"
-    return tiny.train({"rows": rows, "model_name_or_path": lm(), "modalities": senses[1:], "output_dir": folder})
+    return tiny.train(
+        {"rows": rows, "model_name_or_path": lm(), "encoder_name_or_path": senses[1]["encoder"], "output_dir": folder}
+    )
 
 
 def test_the_page_says_what_each_model_is_for_and_how_far_to_trust_it(page, trained, colours):

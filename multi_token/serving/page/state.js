@@ -42,7 +42,7 @@ export function senseFor({ modality }) {
 }
 
 export const isReadable = (turn) => turn.files.every(senseFor);
-export const trainedQuestion = (sense) => sense?.question?.replace(sense.placeholder, "").trim() ?? "";
+export const trainedQuestion = (sense) => sense?.question?.split(sense.placeholder).map((part) => part.trim()).join(" ").trim() ?? "";
 
 // Two chats with the same outline hold the same work.
 const outlineOf = ({ text, files, answer }) => JSON.stringify([text, files.map(({ blob }) => [blob.name, blob.size]), answer]);
