@@ -49,7 +49,14 @@ def ours(rows: list[Row], **flags: Any) -> list[float]:
     """When training began, and when each step ended. It starts with an empty feature cache."""
     with tempfile.TemporaryDirectory() as cache:
         multi_token.train(
-            SMOLVLM, rows, max_tiles=1, callbacks=[clock := Clock()], feature_cache_dir=cache, **COMMON, **flags
+            SMOLVLM,
+            rows,
+            max_tiles=1,
+            callbacks=[clock := Clock()],
+            feature_cache_dir=f"{cache}/features",
+            output_dir=f"{cache}/run",
+            **COMMON,
+            **flags,
         )
     return clock.times
 

@@ -202,9 +202,13 @@ class Conversations:
     def _rooted(self, record: Record) -> Record:
         if self.media_root:
             return replace(record, root=self.media_root)
-        name, clips = cell_of(record.content, "path"), record.root / "clips"  # Common Voice
-        if isinstance(name, str) and os.path.isfile(clips / name) and not os.path.exists(record.root / name):
-            return replace(record, root=clips)
+        name = cell_of(record.content, "path")  # Common Voice keeps its files in clips/.
+        if (
+            isinstance(name, str)
+            and os.path.isfile(record.root / "clips" / name)
+            and not os.path.exists(record.root / name)
+        ):
+            return replace(record, root=record.root / "clips")
         return record
 
     def _parse(self, record: Record, unused: set[str]) -> tuple[Row, Conversation]:

@@ -152,16 +152,21 @@ def _outline(datasets: Sequence[Conversations]) -> tuple[str, str]:
     """A digest of every row with each file's size in place of its name, and one of the files' names and times."""
     content, times = hashlib.sha256(), hashlib.sha256()
     for record in itertools.chain.from_iterable(data.records() for data in datasets):
-        row = record.content
-        with contextlib.suppress(ValueError, RecursionError):
-            row = json.loads(row) if isinstance(row, str) else row
-        leaves = list(_leaves(row, 32))
+        leaves = _strings_and_rest(row) if isinstance(row := record.content, str) else list(_leaves(row, 32))
         for place, leaf in enumerate(leaves):
-            if _FILE_NAME.fullmatch(leaf) and (status := _status(record.root, leaf)):
+            if ("." in leaf or "/" in leaf) and _FILE_NAME.fullmatch(leaf) and (status := _status(record.root, leaf)):
                 leaves[place] = str(status.st_size)
                 times.update(f"{leaf!r} {status.st_mtime_ns} {status.st_ctime_ns}".encode())
-        content.update(ascii(leaves).encode())
+        content.update("\0".join(leaves).encode(errors="backslashreplace") + b"\n")
     return content.hexdigest(), times.hexdigest()
+
+
+def _strings_and_rest(line: str) -> list[str]:
+    """A line of JSON with no escapes need not be parsed, which takes several times as long."""
+    if "\\" in line:
+        with contextlib.suppress(ValueError, RecursionError):
+            return list(_leaves(json.loads(line), 32))
+    return line.split('"')
 
 
 def _leaves(value: object, depth: int) -> Iterator[str]:
@@ -176,6 +181,8 @@ def _leaves(value: object, depth: int) -> Iterator[str]:
 
 
 def _status(root: Path, name: str) -> os.stat_result | None:
-    with contextlib.suppress(OSError, ValueError):
-        return status if stat.S_ISREG((status := os.stat(os.path.join(root, name))).st_mode) else None
-    return next((file.stat() for file in Access(root).files_of(name)), None)  # It knows other spellings.
+    try:
+        status = os.stat(name if os.path.isabs(name) else f"{root}/{name}")
+    except (OSError, ValueError):
+        return next((file.stat() for file in Access(root).files_of(name)), None)  # It knows other spellings.
+    return status if stat.S_ISREG(status.st_mode) else None
