@@ -1,4 +1,4 @@
-"""Word error rates on read sentences, beside those of the checkpoint's own Whisper: in clips, and in one long recording."""
+"""Word error rates on read sentences, beside those of the checkpoint's own Whisper: in clips, and in one recording."""
 
 import threading
 import time
