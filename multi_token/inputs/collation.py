@@ -192,12 +192,16 @@ def _in_one_row(prompts: Sequence[Prompt]) -> Batch:
 def _is_exact(model: PreTrainedModel, layout: Layout, length: int) -> bool:
     """Tries it: recurrent layers and ALiBi ignore what keeps rows apart."""
 
-    def logits(rows: list[list[int]], layout: Layout) -> torch.Tensor:
-        prompts = [Prompt(row, spans if length > 6 else [], [IGNORE, *row[1:]]) for row in rows]
+    def logits(prompts: list[Prompt], layout: Layout) -> torch.Tensor:
         return model(**layout(prompts).to(model.device)).logits.float()[-(length - 1) :]
 
-    spans = [moved(span, 2) for span in model.processor.trial_spans()]  # After the rows have parted.
-    first, other, last = ([3, *range(start, start + length - 1)] for start in (10, 20, 30))
+    def prompt(first_id: int, media_at: int) -> Prompt:
+        ids = [3, *range(first_id, first_id + length - 1)]
+        spans = [moved(span, media_at) for span in model.processor.trial_spans()] if length > 7 else []
+        return Prompt(ids, spans, [IGNORE, *ids[1:]])
+
+    # Gemma masks every packed row by where the first row's picture lies, which shows only if that place differs.
+    first, other, last = prompt(10, 2), prompt(20, 3), prompt(30, 2)
     try:
         with torch.random.fork_rng(devices=[]):
             alone = logits([last], pad_right)

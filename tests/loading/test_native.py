@@ -164,7 +164,7 @@ def test_lora_has_the_stock_gradients_and_exports_as_the_stock_class_and_an_adap
         logits = stock(**inputs).logits[0, -answer.shape[1] - 1 : -1]
         torch.nn.functional.cross_entropy(logits, answer[0], reduction="sum").backward()
     packer = Packer(model, packing=True)
-    assert packer.packs_end_to_end == (family != "Qwen3.5")
+    assert packer.packs_end_to_end == (family not in ("Qwen3.5", "Gemma 3", "Gemma 4, two-way"))
     logits = model(**packer.arrange(prompts)).logits
     torch.testing.assert_close(logits, model(**pad_right(prompts)).logits, atol=2e-4, rtol=0)
     torch.nn.functional.cross_entropy(logits, targets(prompts), reduction="sum").backward()
