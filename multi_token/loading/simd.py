@@ -3,8 +3,11 @@
 Left to itself the compiler would not keep a tile of sums in registers, nor widen weights as it loads them.
 """
 
+import contextlib
+import os
 import threading
 from collections.abc import Callable
+from types import FunctionType
 from typing import TypeVar, cast
 
 import numba
@@ -31,15 +34,27 @@ _VECTOR = Vector("Vector")
 register_model(Vector)(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
 
 
+def _cached(function: Function, **options: object) -> Function:
+    dispatcher = numba.njit(**_OPTIONS, **options)(function)
+    with contextlib.suppress(RuntimeError):  # No folder can be written, as in a read-only container.
+        dispatcher.enable_caching()
+    return cast(Function, dispatcher)
+
+
 def kernel(function: Function) -> Function:
     """It keeps the GIL, since one of numba's thread pools cannot be used by two threads at once."""
     only_prange = dict.fromkeys(("comprehension", "numpy", "reduction", "setitem", "stencil", "fusion"), False)
-    return cast(Function, numba.njit(cache=True, parallel=only_prange, **_OPTIONS)(function))
+    threaded = _cached(function, parallel=only_prange)
+    # numba ends a forked child that uses OpenMP's threads. Its cache tells two builds apart only by their names.
+    renamed = FunctionType(function.__code__, function.__globals__)
+    renamed.__qualname__ += "_serial"
+    serial, first_process = _cached(renamed), os.getpid()
+    return cast(Function, lambda *arguments: (threaded if os.getpid() == first_process else serial)(*arguments))
 
 
 def compiled(function: Function) -> Function:
     """For code that allocates nothing, and so need not count references to its arrays."""
-    return cast(Function, numba.njit(cache=True, **_OPTIONS, _nrt=False)(function))
+    return _cached(function, _nrt=False)
 
 
 def inlined(function: Function) -> Function:

@@ -12,7 +12,7 @@ import multi_token
 from multi_token.errors import MultiTokenError
 from multi_token.inference import attention, fused_layer, paged_attention
 from multi_token.inference.frontend import frontend_of
-from multi_token.loading import kernels, language_model, linear_kernels
+from multi_token.loading import kernels, language_model, linear_kernels, simd
 from multi_token.loading.linear_kernels import LinearKernel, Matrix, Update
 
 QUESTION = tiny.row("<image> What is this?", images=[tiny.png()])
@@ -191,3 +191,8 @@ def test_an_adapter_is_never_merged_into_a_base_that_was_published_in_4_bits(lm,
     multi_token.serve(tmp_path / "run", block=False, port=0).__exit__(None, None, None)
     with pytest.raises(multi_token.MultiTokenError, match="was published quantised"):
         multi_token.export(tmp_path / "run", tmp_path / "out")
+
+
+def test_kernels_run_where_no_cache_can_be_written():
+    exec("def double(number):\n    return 2 * number", names := {})  # Like a read-only file, it has no place for one.
+    assert simd.compiled(names["double"])(2) == 4
