@@ -17,7 +17,7 @@ def example(tmp_path, monkeypatch):
     """A tiny random model needs a higher rate than a real one."""
     monkeypatch.chdir(tmp_path)
     real = multi_token.train
-    monkeypatch.setattr(multi_token, "train", lambda *given, **flags: real(*given, **flags, learning_rate=1e-2))
+    monkeypatch.setattr(multi_token, "train", lambda *given, **flags: real(*given, **{"learning_rate": 1e-2} | flags))
     return lambda name: runpy.run_path(str(tiny.ROOT / "examples" / name))
 
 
@@ -61,13 +61,11 @@ def test_own_projector_loss_and_metric(example, lm, tmp_path):
 
 @pytest.mark.slow
 def test_rewards(example, lm, capsys, monkeypatch):
-    real = multi_token.train  # A random model has no words until its LoRA learns some.
-    monkeypatch.setattr(
-        multi_token,
-        "train",
-        lambda *given, **flags: real(
-            *given, **{**flags, "pretrain_projectors": flags["objective"] == "grpo", "max_steps": 80}
-        ),
-    )
+    real = multi_token.train
+    changes = {  # A random model has no words until all of its weights have learned some.
+        "sft": {"pretrain_projectors": False, "lora_enable": False, "learning_rate": 3e-3},
+        "grpo": {"projector_learning_rate": 1e-2},
+    }
+    monkeypatch.setattr(multi_token, "train", lambda *given, **own: real(*given, **own | changes[own["objective"]]))
     example("rewards.py")["main"](lm())
     assert float(capsys.readouterr().out.split()[-1]) > 0.8

@@ -161,7 +161,10 @@ class Transcription:
             "language": LANGUAGES.get(self.language or "", self.language or "unknown"),
             "duration": round(len(self.samples) / self.rate, 2),
             "text": joined(segments),
-            "segments": [{"id": index, **segment._asdict()} for index, segment in enumerate(segments)],
+            "segments": [
+                {"id": index, "start": start, "end": end, "text": text}
+                for index, (start, end, text) in enumerate(segments)
+            ],
         }
 
     def events(self) -> Iterator[str]:

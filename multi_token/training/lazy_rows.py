@@ -101,7 +101,7 @@ class LazyRows(Dataset[Draw]):
         if self.augmenter:
             with contextlib.suppress(InputError):  # Slowed down, a clip may no longer fit.
                 examples = list(itertools.chain(*data.examples(data[index], change=self.augmenter.draw(sample.seed))))
-        return draw._replace(examples=examples[slot % len(examples) :: count])
+        return Draw(examples[slot % len(examples) :: count], draw.checked, draw.problems)
 
     def accept(self, draw: Draw) -> list[Example]:
         """In the process that trains. It names and counts each bad row once."""

@@ -140,9 +140,8 @@ def test_every_way_of_asking_gives_the_same_answer(trained, tmp_path):
 
 def test_evaluate_gives_what_the_command_prints(trained, recipe, capsys):
     assert main(["evaluate", "--model_lora_path", str(trained), "--dataset_path", recipe["dataset_path"]]) == 0
-    assert json.loads(capsys.readouterr().out) == multi_token.evaluate(
-        multi_token.load(trained), recipe["dataset_path"]
-    )
+    model = multi_token.load(trained, merge_adapter=False)  # As the command does, which then rounds in the same way.
+    assert json.loads(capsys.readouterr().out) == multi_token.evaluate(model, recipe["dataset_path"])
 
 
 def test_a_pydantic_class_is_a_response_format(model):

@@ -93,7 +93,8 @@ def test_every_shipped_recipe_trains_on_tiny_models(name, lm, encoder, data, tra
     folder = train(
         {**recipe, **start, **places, "modalities": modalities, "max_steps": 1, "output_dir": str(tmp_path / "out")}
     )
-    assert (folder / "adapter_model.safetensors").exists() == (not recipe.get("pretrain_projectors"))
+    adapts = not recipe.get("pretrain_projectors") or start.get("model_lora_path") == str(trained)  # It has an adapter.
+    assert (folder / "adapter_model.safetensors").exists() == adapts
 
 
 @pytest.mark.parametrize(

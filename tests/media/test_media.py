@@ -18,7 +18,7 @@ from multi_token.media import limits, urls
 from multi_token.media.audio import decode_audio
 from multi_token.media.image import decode_image
 from multi_token.media.source import Access, content_hash
-from multi_token.media.video import decode_video
+from multi_token.media.video import decode_clip, decode_video
 
 
 def saved(image, format="PNG", **options):
@@ -51,8 +51,10 @@ def test_every_reference_file_decodes_as_expected(shared):
             assert rms == pytest.approx(expected["rms"], rel=tolerance, abs=1e-4), name
         else:
             totals = []
-            frames = decode_video(content, 1, lambda total, _, totals=totals: totals.append(total) or [total - 1])
-            assert (totals[-1], frames[0].size) == (expected["frames"], (expected["width"], expected["height"])), name
+            stored = decode_clip(content, 1, lambda n, _, totals=totals: totals.append(n) or [n - 1], as_played=False)
+            assert totals[-1] == expected["frames"], name
+            for (frame,) in (stored.frames, decode_video(content, 1)):
+                assert frame.size == (expected["width"], expected["height"]), name
     upright = [
         np.asarray(decode_image((shared / f"formats/image/exif_orientation_{n}.jpg").read_bytes()), float)
         for n in range(1, 9)
@@ -296,11 +298,11 @@ PEAK = """
 import resource, sys
 from multi_token.errors import TooLargeError
 from multi_token.media.image import decode_image
-from multi_token.modalities.signal import _read_file
+from multi_token.modalities.signal import _table_of
 content = open(sys.argv[1], "rb").read()
 before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 try:
-    print(decode_image(content).size if sys.argv[1].endswith("png") else _read_file(content))
+    print(decode_image(content).size if sys.argv[1].endswith("png") else _table_of(content, None))
 except TooLargeError as error:
     print(error)
 print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) // 1000)

@@ -14,6 +14,7 @@ from training_tools import SGD, history, weights
 
 import multi_token
 from multi_token import MultiTokenError
+from multi_token.modalities.transcriber import Transcriber
 from multi_token.model import MultimodalLM
 from multi_token.projectors.description import UNFAMILIAR
 from multi_token.projectors.heads import fill
@@ -331,3 +332,29 @@ def test_open_speech_gets_its_transcript(align, encoder, setting, flags, expecte
     folder = align(rows, modalities=[modality], max_steps=1, **flags).output_dir
     assert json.loads((folder / "multi_token.json").read_text())["modalities"][0]["transcript"] == expected
     assert multi_token.load(folder).modalities["speech"].transcribes == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("capitals", "shown"), [(0, [0, 0, 0]), (1, [1, 0, 0]), (3, [1, 1, 1])])
+def test_a_transcript_is_in_capitals_where_the_answer_is(align, encoder, monkeypatch, capitals, shown):
+    monkeypatch.setattr(Transcriber, "transcribe", lambda self, clips, language: ["said"] * len(clips))
+    texts = [f"These are {index} more words" for index in range(3)]
+    texts[:capitals] = map(str.upper, texts[:capitals])
+    rows = [{"audio": tiny.wav(700 + 100 * index), "answer": text} for index, text in enumerate(texts)]
+    modality = {"builder": "speech", "encoder": encoder("whisper")}
+    model = multi_token.load(align(rows, modalities=[modality], max_steps=1, feature_cache=False).output_dir)
+    asked = [rows[0], rows[2], {"audio": rows[0]["audio"]}]
+    prompts = [model.tokenizer.decode(model.prepare([row])["input_ids"][0]) for row in asked]
+    assert [("SAID" in prompt, "said" in prompt) for prompt in prompts] == [(upper, not upper) for upper in shown]
+
+
+@pytest.mark.slow
+def test_a_signal_is_perturbed_only_while_its_encoder_learns(align):
+    rng = np.random.default_rng(0)
+    rows = [{"signal": rng.normal(n % 2, 1, (16, 2)).tolist(), "answer": COLOURS[n % 2]} for n in range(40)]
+    plain = align(
+        rows, "plain", modalities=[{"builder": "signal", "perturb": False}], max_steps=2, logging_steps=1
+    ).output_dir
+    default = align(rows, modalities=["signal"], max_steps=2, logging_steps=1).output_dir
+    assert history(default, "loss") != history(plain, "loss")
+    assert len({multi_token.load(default).predict(rows[:1])[0].confidence for _ in range(3)}) == 1
