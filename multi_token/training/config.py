@@ -11,6 +11,7 @@ from typing import NoReturn, Self
 
 import torch
 from transformers import HfArgumentParser, TrainerCallback, TrainingArguments
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from multi_token import compat
 from multi_token.data.sources import Rows, several_datasets
@@ -186,6 +187,7 @@ def build_arguments(config: TrainConfig, output: Path, *, learning_rate: float) 
         )
     except (ValueError, TypeError, ImportError) as error:
         raise MultiTokenError(summary(error)) from error
+    unset_hf_deepspeed_config()  # Under ZeRO-3 transformers would shard whatever it loads, encoders included.
     _check_arguments(arguments)
     if arguments.n_gpu > 1:  # DataParallel would cut a batch's tensors apart from its spans.
         logger.info("Training on one of %d GPUs. Start the run with torchrun to use them all.", arguments.n_gpu)

@@ -9,7 +9,6 @@ from typing import cast
 
 import torch
 from transformers import TrainingArguments, set_seed
-from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from multi_token.checkpoints.describe import describe_new_model
 from multi_token.checkpoints.manifest import model_inputs
@@ -85,7 +84,6 @@ def _prepare(
     defaults: Defaults,
 ) -> Run:
     arguments = build_arguments(config, folder.path, learning_rate=0)  # For the device. The rows decide the rest.
-    unset_hf_deepspeed_config()  # Under ZeRO-3 transformers would shard whatever it loads, encoders included.
     set_seed(arguments.seed)  # For an encoder that starts at random.
     resolved = _resolve(config, model, description, arguments.device, half_dtype(arguments))
     config, objective, parts, datasets = _open(config, resolved, defaults, writers=arguments.world_size)
