@@ -67,7 +67,8 @@ def render_report(
             media.append((_name_of(item), small))
         group = cell_of(record.parsed(), column_key(group_by)) if group_by else None
         shown.append({"row": row, "place": record.place, "question": asked[-1].text, "media": media, "group": group})
-    names = [name for name in dict.fromkeys([*_SCORES, *scores["intervals"]]) if name in scores]
+    pointless = ("wer", "cer") if "classes" in scores and "chrf" not in scores else ()  # A label is right or wrong.
+    names = [name for name in dict.fromkeys([*_SCORES, *scores["intervals"]]) if name in scores.keys() - pointless]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )

@@ -32,3 +32,19 @@ def test_its_size_is_bounded(trained, tmp_path, monkeypatch):
     multi_token.evaluate(trained, rows, report=tmp_path / "report.html", max_new_tokens=1, no_shuffled=True)
     text = (tmp_path / "report.html").read_text()
     assert ("The 5 worst of 30 rows" in text, text.count("<figure>"), text.count("<img")) == (True, 5, 1)
+
+
+def test_a_stranger_can_read_it_on_a_phone(page, trained, tmp_path):
+    rows = [tiny.row("<image> What is this?", answer, images=[tiny.png()]) for answer in ("red", "red", "blue")]
+    dataset = tiny.write_jsonl(tmp_path / "holiday.jsonl", [{**row, "images": ["a.png"]} for row in rows])
+    (tmp_path / "a.png").write_bytes(tiny.png())
+    multi_token.evaluate(trained, dataset, report=tmp_path / "report.html", max_new_tokens=4)
+    page.set_viewport_size({"width": 360, "height": 720})
+    page.goto((tmp_path / "report.html").as_uri())
+    assert page.inner_text("h1") == f"{trained.name} on holiday.jsonl"
+    assert page.inner_text("#verdict").startswith("2 of 3 answers are exactly right")
+    assert "beside 66.7% for always answering “red”. So few rows cannot tell" in page.inner_text("#verdict")
+    assert "The share of rows whose answer is right." in page.inner_text("#scores")
+    assert page.locator("#rows .verdict").all_inner_texts() == ["Wrong", "Right", "Right"]
+    edges = page.eval_on_selector_all("#rows td, #scores td", "all => all.map(td => td.getBoundingClientRect().right)")
+    assert max(edges) <= 360
