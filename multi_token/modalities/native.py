@@ -102,8 +102,10 @@ class Native(EncoderModality[Processed]):
 
     def __init__(self, settings: NativeSettings, device: torch.device) -> None:
         super().__init__(settings, device)
-        pixels = {} if settings.projector == "native" else {"backend": "pil"}  # Release 0.2 had no torchvision.
-        self.processor = load_processor(str(settings.encoder), settings.revision, **pixels)
+        self.processor = load_processor(str(settings.encoder), settings.revision)
+        # Release 0.2 did not install torchvision, but could open a processor for video only where the user had.
+        if settings.projector != "native" and not hasattr(self.processor, "video_processor"):
+            self.processor = load_processor(str(settings.encoder), settings.revision, backend="pil")
         self.config = answering_part(encoder_config(settings.model_dump()))
         self.token_ids = {getattr(self.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")}
         self.copies = 1  # How many items of its kind the processor is shown.

@@ -79,6 +79,14 @@ def test_a_format_2_checkpoint_gives_its_recorded_logits(released):
     assert (len(logits), logits[-1].tolist()) == (expected["tokens"], pytest.approx(expected["last_logits"], abs=1e-3))
 
 
+def test_a_model_that_release_0_2_split_gives_its_recorded_logits(monkeypatch):
+    """It is an InternVL, whose processor also takes video."""
+    monkeypatch.chdir(tiny.ROOT / "tests/format_2/spliced")
+    expected, model = json.loads(Path("expected.json").read_text()), multi_token.load("checkpoint")
+    (logits,) = model(**model.prepare([expected["row"]])).logits
+    assert (len(logits), logits[-1].tolist()) == (expected["tokens"], pytest.approx(expected["last_logits"], abs=1e-4))
+
+
 @pytest.mark.parametrize("run", ["default", "dpo", "distill", "augment", "plugin", "mute", "tiles"])
 def test_a_run_of_release_0_2_ends_as_it_would_have(released, monkeypatch, run):
     runs = shutil.copytree(tiny.ROOT / "tests/format_2/runs", released / "runs")
