@@ -117,13 +117,16 @@ def busy(work: Path) -> None:
     def answer(server: servers.Running) -> float:
         return min(seconds_for(lambda: server.stream("/v1/chat/completions", request)) for _ in range(3))
 
-    with servers.ours("smol-digits", "--drafts", False) as server:
-        idle = np.array([train(), answer(server)])
+    with contextlib.ExitStack() as stack:
+        server = stack.enter_context(servers.ours("smol-digits", "--drafts", False))
         with busy_cores():
             crowded = np.array([train(), answer(server)])
-    os.environ["GOMP_SPINCOUNT"] = "300000"
-    with servers.ours("smol-digits", "--drafts", False) as server:
-        spinning = np.array([train(), answer(server)])
+        idle_training = train()
+        os.environ["GOMP_SPINCOUNT"] = "300000"
+        spinning_training = train()
+        other = stack.enter_context(servers.ours("smol-digits", "--drafts", False))
+        answers = np.median([[answer(server), answer(other)] for _ in range(3)], axis=0)
+    idle, spinning = np.array([[idle_training, spinning_training], answers]).T
     report(
         "training, serving",
         idle_seconds=idle.round(1).tolist(),

@@ -38,7 +38,7 @@ def recording_of(test: Path, seconds: int) -> tuple[np.ndarray, str]:
     """The test sentences one after another, with a third of a second between them."""
     pieces, texts = [], []
     for row in read_rows(test):
-        pieces += [decode_audio(Path(row["speech_audios"][0]), RATE), np.zeros(RATE // 3, np.float32)]
+        pieces += [decode_audio(Path(row["speech_audios"][0]).read_bytes(), RATE), np.zeros(RATE // 3, np.float32)]
         texts.append(answer_of(row))
         if sum(map(len, pieces)) >= seconds * RATE:
             break

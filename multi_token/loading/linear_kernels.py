@@ -14,8 +14,9 @@ from multi_token.loading import products, simd
 
 _ROTATED_BLOCK = 64
 _SLICE_WEIGHTS = 2**19  # So many are widened at a time, which stay in the processor's cache.
-_BATCH_INPUTS = 2**17  # So many numbers of a long prompt are multiplied at a time, for the same reason.
-_MANY_TOKENS = 64  # From here on torch's own product is as quick, where it can read the weights.
+_SLICE_ROWS = 256  # With fewer, torch's product slows down.
+# From here on torch's own product is quicker, although the weights must be widened for it.
+_MANY_TOKENS = 32 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 96
 _AS_INTEGERS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 _NO_FACTOR, _NO_SCALES = np.zeros((0, 0), np.float32), np.zeros((0, 0, 0), np.uint16)
 
@@ -79,14 +80,10 @@ class LinearKernel:
         weights = self.weight.view(_AS_INTEGERS.get(self.weight.dtype, self.weight.dtype)).numpy()
         up, down = (factor.contiguous().numpy() for factor in self.update[:2]) if self.update else (_NO_FACTOR,) * 2
         self.operands = weights, self.scales, self.shift, up, down, float(self.update.scale if self.update else 0)
-        self.batch = max(16, _BATCH_INPUTS // self.width // 4 * 4)
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        if not self.fits or (self.weight.dtype == torch.float32 and inputs.numel() >= _MANY_TOKENS * self.width):
-            outputs = functional.linear(inputs, self.weight, None if self.bias is None else torch.from_numpy(self.bias))
-            if self.update:
-                outputs += self.update.scale * (inputs @ self.update.down.T) @ self.update.up.T
-            return outputs
+        if not self.fits:
+            return functional.linear(inputs, self.weight, None if self.bias is None else torch.from_numpy(self.bias))
         simd.use_torchs_threads()
         given = inputs.numpy(force=True)
         found = self.product(np.ascontiguousarray(given.reshape(-1, self.width)))
@@ -97,9 +94,24 @@ class LinearKernel:
         if self.is_rotated:
             rows = _rotate(torch.from_numpy(rows)).numpy()
         outputs = np.empty((len(rows), self.height), np.float32)
-        for start in range(0, len(rows), self.batch):
-            products.multiply(rows[start : start + self.batch], outputs[start : start + self.batch], *self.operands)
+        if len(rows) < _MANY_TOKENS:
+            products.multiply(rows, outputs, *self.operands)
+        else:
+            self._multiply_in_torch(torch.from_numpy(rows), torch.from_numpy(outputs))
         return outputs if self.bias is None else np.add(outputs, self.bias, outputs)
+
+    @torch.autocast("cpu", enabled=False)
+    def _multiply_in_torch(self, rows: Tensor, outputs: Tensor) -> None:
+        if self.weight.dtype == torch.float32:
+            torch.mm(rows, self.weight.T, out=outputs)
+        else:
+            wide = torch.empty(min(self.height, max(_SLICE_ROWS, _SLICE_WEIGHTS // self.width)), self.width)
+            for start in range(0, self.height, len(wide)):
+                place, part = slice(start, start + len(wide)), wide[: self.height - start]
+                products.widen(self.operands[0][place], self.scales[place], self.shift, part.numpy())
+                torch.mm(rows, part.T, out=outputs[:, place])
+        if self.update:
+            outputs.addmm_(rows @ self.update.down.T, self.update.up.T, alpha=self.update.scale)
 
     def _quantised(self, matrix: Matrix, bits: int) -> Tensor:
         # Small models lose most by rounding, and have memory to spare.

@@ -1,7 +1,6 @@
 """The product of a few tokens with a matrix, whose weights are widened to float32 as they are read.
 
-A token's result does not depend on its batch. `scales` has, for each row and group of columns, a scale and an offset in
-bfloat16.
+`scales` has, for each row and group of columns, a scale and an offset in bfloat16.
 """
 
 import numpy as np
@@ -18,6 +17,7 @@ from multi_token.loading.simd import (
     load_halves,
     prefetch,
     splat,
+    store,
     times,
     times_plus,
     total,
@@ -151,6 +151,15 @@ def multiply(
         _rows(inputs, weights, scales, shift, thin, up, outputs, int(block) * ROWS)
     if len(weights) % ROWS:
         _rows(inputs, weights, scales, shift, thin, up, outputs, len(weights) - ROWS)
+
+
+@kernel
+def widen(weights: Array, scales: Array, shift: int, outputs: Array) -> None:
+    for row in prange(len(outputs)):
+        for column in range(0, outputs.shape[1], STEP):
+            low, high = _widen(weights, scales, np.intp(row), column, column >> shift)
+            store(outputs, row, column, low)
+            store(outputs, row, column + LANES, high)
 
 
 @compiled

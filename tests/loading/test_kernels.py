@@ -32,7 +32,7 @@ def test_packed_weights_keep_the_precision_of_float32(published_in, size):
     assert product.weight.itemsize == published_in.itemsize
 
 
-@pytest.mark.parametrize("tokens", [1, 4, 7, 70])
+@pytest.mark.parametrize("tokens", [1, 4, 7, 130])
 @pytest.mark.parametrize(("shape", "rank"), [((48, 32), 16), ((301, 4096), 3), ((5, 24), 2)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_an_adapter_is_added_exactly_for_any_shape(tokens, shape, rank, dtype):
@@ -63,10 +63,13 @@ def test_a_kernel_that_is_further_off_than_rounding_is_refused(trained, monkeypa
         multi_token.load(trained, load_bits=bits, device="cpu")
 
 
+@pytest.mark.parametrize("tokens", [5, 130])
 @pytest.mark.parametrize("bits", [8, 4])
-def test_a_narrow_kernel_is_exact_on_weights_that_need_no_rounding(bits):
+def test_a_narrow_kernel_is_exact_on_weights_that_need_no_rounding(bits, tokens, monkeypatch):
+    monkeypatch.setattr(linear_kernels, "_SLICE_ROWS", 16)
+    monkeypatch.setattr(linear_kernels, "_SLICE_WEIGHTS", 1)
     levels = torch.randint(-127, 128, (50, 128)) if bits == 8 else torch.randint(16, (50, 128))
-    kernel, inputs = make_linear_kernel(torch.randn(50, 128), bits), torch.randn(5, 128)
+    kernel, inputs = make_linear_kernel(torch.randn(50, 128), bits), torch.randn(tokens, 128)
     pairs = levels.view(50, -1, 2, 8)
     kernel.weight.copy_(levels if bits == 8 else (pairs[:, :, 0] + 16 * pairs[:, :, 1]).flatten(1))
     scales = torch.from_numpy(kernel.scales).view(torch.bfloat16).double().repeat_interleave(32, 1)
