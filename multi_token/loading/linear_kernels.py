@@ -15,8 +15,7 @@ from multi_token.loading import products, simd
 _ROTATED_BLOCK = 64
 _SLICE_WEIGHTS = 2**19  # So many are widened at a time, which stay in the processor's cache.
 _SLICE_ROWS = 256  # With fewer, torch's product slows down.
-# From here on torch's own product is quicker, although the weights must be widened for it.
-_MANY_TOKENS = 32 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 96
+_MANY_TOKENS = 64  # From here on torch's own product is quicker, although the weights must be widened for it.
 _AS_INTEGERS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 _NO_FACTOR, _NO_SCALES = np.zeros((0, 0), np.float32), np.zeros((0, 0, 0), np.uint16)
 

@@ -13,7 +13,7 @@ from typing import TypeVar, cast
 import numba
 import numpy as np
 import torch
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
@@ -23,6 +23,8 @@ LANES = 8
 _FLOATS, _INT = ir.VectorType(ir.FloatType(), LANES), ir.IntType(32)
 _INTS = ir.VectorType(_INT, LANES)
 _OPTIONS = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy"}  # A NaN must stay one.
+# A prefetch that passes the caches by helps on AMD's processors, and halves the speed on Intel's.
+_LOCALITY = 0 if binding.get_host_cpu_name().startswith("znver") else 3
 _threads = threading.local()
 
 
@@ -146,11 +148,11 @@ def store(_: object, array: types.Array, row: types.Integer, column: types.Integ
 
 @intrinsic
 def prefetch(_: object, array: types.Array, row: types.Integer, column: types.Integer) -> Intrinsic:
-    """For what is read once, and should not push the interpreter out of the cache. It may point past the end."""
+    """It may point past the end."""
 
     def emit(builder: ir.IRBuilder, values: Arguments) -> None:
         address = builder.bitcast(values[0], cgutils.voidptr_t)
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, _INT(0), _INT(0), _INT(1)])
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, _INT(0), _INT(_LOCALITY), _INT(1)])
 
     return _emitting(types.void, (array, types.intp, types.intp), emit)
 
