@@ -16,10 +16,10 @@ SHARD_BYTES = 5 * 10**9
 
 
 def write_tokenizer(folder: Path, size: int) -> None:
-    """A token for each byte, and then made-up ones."""
-    pieces = ["<unk>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    """A token for each byte, and then made-up ones. llama.cpp needs at least one merge."""
+    pieces = ["<unk>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), "ĠĠ"]
     pieces += [f"Ġw{number}" for number in range(size - len(pieces))]
-    backend = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    backend = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, [("Ġ", "Ġ")]))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     names = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
     tf.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=TEMPLATE, **names).save_pretrained(folder)

@@ -32,7 +32,8 @@ def train(name: str, code: Path, work: Path) -> None:
         "encoder_name_or_path": write_whisper(work / "whisper"),
         "dataset_path": write_rows(work / "rows.jsonl", [make_row("<speech>?", "no", speech_audios=["clip.wav"])]),
         "output_dir": work / name,
-        **{"modality_builder": "speech", "bits": 16, "max_steps": 1, "warmup_steps": 0, "save_strategy": "no"},
+        **{"objective": "sft", "modality_builder": "speech", "bits": 16},
+        **{"max_steps": 1, "warmup_steps": 0, "save_strategy": "no"},
     }
     words, environment = servers.command(
         code, "train", *(f"--{key}={value}" for key, value in flags.items()), "--overwrite_output_dir"
