@@ -157,7 +157,7 @@ def multiply(
 def widen(weights: Array, scales: Array, shift: int, outputs: Array) -> None:
     for row in prange(len(outputs)):
         for column in range(0, outputs.shape[1], STEP):
-            low, high = _widen(weights, scales, np.intp(row), column, column >> shift)
+            low, high = _widen(weights, scales, int(row), column, column >> shift)
             store(outputs, row, column, low)
             store(outputs, row, column + LANES, high)
 
