@@ -310,11 +310,15 @@ def test_real_speech_from_the_microphone_is_understood(launch, shared, tmp_path)
         launch(f"--use-file-for-fake-audio-capture={tmp_path}/speech.wav%noloop").new_page() as page,
     ):
         page.add_init_script(WATCH_MICROPHONE)
-        visit(page, server)
+        sent = visit(page, server)
         record(page, 1500 + 1000 * len(samples) / rate)
         say(page, "Repeat what is said.")
         answered(page)
         assert Comparison([[row["messages"][1]["content"]]], [page.inner_text(".assistant p")])["wer"] < 0.35
+        attach(page, question_wav=(tmp_path / "speech.wav").read_bytes())
+        page.click("#send")
+        wait_until(lambda: page.wait_for_timeout(50) or len(sent) == 2)
+        assert kinds_in(sent[1]) == ["", "speech"]  # Alone it may be a question, so none is added.
 
 
 def test_the_keyboard_is_enough_and_a_small_screen_stays_usable(page, endless):

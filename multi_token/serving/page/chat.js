@@ -130,11 +130,14 @@ async function prepare(signal) {
   return !unfit;
 }
 
+// To a model with several senses, speech can be the question itself.
+const mayBeAQuestion = ({ modality }) => modality.media_type === "audio" && !modality.labels && currentModel().modalities.length > 1;
+
 const send = () =>
   work(async (signal) => {
     if (!(await prepare(signal))) return;
     const { files, text: typed } = state.chat.draft;
-    const text = typed.trim() || (files.length === 1 ? trainedQuestion(files[0].modality) : "");
+    const text = typed.trim() || (files.length === 1 && !mayBeAQuestion(files[0]) ? trainedQuestion(files[0].modality) : "");
     if (!text && !files.length) return;
     const turn = { text, files };
     state.chat.turns.push(turn);
