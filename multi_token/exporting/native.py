@@ -26,10 +26,10 @@ def write_adapter(model: DescribedModel, folder: Path) -> bool:
 
 def write_native_model(model: DescribedModel, folder: Path, dtype: torch.dtype) -> None:
     """For a model whose adapters are merged. It is used up."""
-    own = [modality for modality in model.processor.modalities.values() if isinstance(modality, Native)]
-    stock, settings = model.lm, own[0].settings
+    native_modalities = [modality for modality in model.processor.modalities.values() if isinstance(modality, Native)]
+    stock, settings = model.lm, native_modalities[0].settings
     parent, _, text_model = language_model_path(stock).rpartition(".")
-    for name, part in own[0].encoder.get_submodule(parent).named_children():
+    for name, part in native_modalities[0].encoder.get_submodule(parent).named_children():
         if name != text_model:
             stock.get_submodule(parent).register_module(name, part)
     stock.to(dtype)
@@ -48,7 +48,7 @@ def write_native_model(model: DescribedModel, folder: Path, dtype: torch.dtype) 
     processor = load_processor(source, revision)  # One that has been called would save that call's padding.
     if not processor.tokenizer.eos_token:
         processor.tokenizer = copy.deepcopy(model.processor.prompt_builder.tokenizer)
-    for modality in own:
+    for modality in native_modalities:
         part = getattr(
             processor, {"audio": "feature_extractor"}.get(modality.media_type, f"{modality.media_type}_processor")
         )

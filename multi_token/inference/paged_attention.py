@@ -105,9 +105,9 @@ def _attend(
         sequence, part = divmod(np.intp(task), stretches)
         first = max(lengths[sequence] - window, 0) + part * _STRETCH
         if first < lengths[sequence]:
-            own = places[sequence, first : min(first + _STRETCH, lengths[sequence])]
+            stretch = places[sequence, first : min(first + _STRETCH, lengths[sequence])]
             query, at = queries[sequence : sequence + 1], (sequence, part)
-            _attend_to_stretch(query, rows, own, size, scale, scores[at], sums[at], norms[at])
+            _attend_to_stretch(query, rows, stretch, size, scale, scores[at], sums[at], norms[at])
     for sequence in range(count):
         used = -(-min(lengths[sequence], window) // _STRETCH)
         _join(sums[sequence, :used], norms[sequence, :used], outputs[sequence])

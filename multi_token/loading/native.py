@@ -81,13 +81,13 @@ def import_native_model(name: str, revision: str | None, config: PreTrainedConfi
             token = str(getattr(processor, f"{kind}_token", None) or "")
             marks = {part: _written_for(part, token, processor, template) for part in part_types if token}
             if part := next((part for part, mark in marks.items() if mark), None):
-                own = {
+                particulars = {
                     "builder": f"native:{kind}",
                     "name": modality,
                     "template_part": part,
                     "template_token": marks[part],
                 }
-                specs.append(ModalitySpec.parse({**shared, **own}))
+                specs.append(ModalitySpec.parse({**shared, **particulars}))
     if not specs:
         raise refusal(name, config, "its chat template writes no token for a picture, a video or a sound")
     base = Base(name=name, revision=revision, native=True)
@@ -120,9 +120,9 @@ class _NoTower(nn.Module):
 
 def parts_beside_lm(model: PreTrainedModel) -> dict[str, nn.Module]:
     """The towers and what connects them, by their paths."""
-    parent, _, own = language_model_path(model).rpartition(".")
+    parent, _, lm_name = language_model_path(model).rpartition(".")
     children = model.get_submodule(parent).named_children()
-    return {f"{parent}.{name}".lstrip("."): part for name, part in children if name not in (own, "lm_head")}
+    return {f"{parent}.{name}".lstrip("."): part for name, part in children if name not in (lm_name, "lm_head")}
 
 
 def without_towers(model: PreTrainedModel) -> PreTrainedModel:

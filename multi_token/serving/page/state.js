@@ -52,7 +52,7 @@ export const outline = ({ turns, draft }) => [...turns, ...(isEmpty({ turns: [],
 export function otherChats() {
   const seen = [outline(state.chat)];
   return state.earlier.filter((chat) => {
-    const own = outline(chat);
-    return chat.id !== state.chat.id && !seen.some((other) => other.startsWith(own)) && seen.push(own);
+    const contents = outline(chat);
+    return chat.id !== state.chat.id && !seen.some((other) => other.startsWith(contents)) && seen.push(contents);
   });
 }
