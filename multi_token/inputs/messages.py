@@ -26,7 +26,7 @@ from multi_token.media.source import ITEM_KEYS
 from multi_token.modalities.base import Modality
 
 ROLES: dict[str, Role] = {
-    **dict.fromkeys(("user", "human", "prompt_builder"), "user"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(("assistant", "gpt", "model", "bot", "chatgpt", "bing", "bard", "ai"), "assistant"),
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("tool", "observation", "function", "tool_response", "function_response", "ipython"), "tool"),

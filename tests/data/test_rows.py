@@ -9,6 +9,8 @@ import pytest
 import tiny
 from row_tools import report_of
 
+from multi_token.inputs.messages import parse_conversation
+
 
 @pytest.fixture(scope="module")
 def omni(lm, senses, encoder):
@@ -182,3 +184,17 @@ def test_each_row_of_a_manifest_hears_its_own_stretch(omni, here):
         "does not last from 3 to 9"
         in report_of(omni, [{**rows[1], "offset": 3, "duration": 6}], prompt="Q").problems[0]
     )
+
+
+@pytest.mark.parametrize(
+    ("role", "names"),
+    [
+        ("user", "human prompter"),
+        ("assistant", "gpt model bot chatgpt bing bard ai"),
+        ("system", "developer"),
+        ("tool", "observation function tool_response function_response ipython"),
+    ],
+)
+def test_other_datasets_names_for_a_role_are_read(role, names):
+    turns = parse_conversation({"messages": [{"role": name, "content": "x"} for name in names.split()]}, {})
+    assert {turn.role for turn in turns} == {role}
