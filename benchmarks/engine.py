@@ -50,7 +50,7 @@ def cache(work: Path) -> None:
     texts = ["x" * 999, *(f"{chr(97 + number)}: what is the time now?" for number in range(15))]
     completions = [ask(frontend, text, 32) for text in texts]
     decoding_seconds(frontend, completions)
-    store, tokens = frontend.engine.store, sum(len(one.prompt.ids) + len(one.tokens) for one in completions)
+    store, tokens = frontend.engine.kv_cache, sum(len(one.prompt.ids) + len(one.tokens) for one in completions)
     needed = tokens * store.bytes_per_block() / store.block_size
     report("cache", tokens=tokens, needed_mb=needed / 1e6, held_mb=store.nbytes / 1e6, ratio=store.nbytes / needed)
 

@@ -16,10 +16,9 @@ from multi_token.cli.quickstart import QuickstartSettings
 from multi_token.settings.base import Settings
 from multi_token.settings.data import CheckSettings, EvaluateSettings, PredictFileSettings, PredictSettings
 from multi_token.settings.loading import ExportSettings, LoadSettings, UploadSettings
-from multi_token.settings.objectives import ObjectiveFlags
 from multi_token.settings.sampling import SamplingOptions
 from multi_token.settings.serving import ServerSettings
-from multi_token.settings.training import CreateSettings, TrainSettings
+from multi_token.settings.training import CreateSettings, ObjectiveFlags, TrainSettings
 
 ROOT = Path(__file__).parents[1]
 TRAINER_FLAGS: dict[str, object] = {  # Those of transformers' that are in common use.

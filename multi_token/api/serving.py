@@ -97,9 +97,9 @@ def _on_one_base(sources: list[LoadSettings], settings: ServerSettings) -> dict[
     base = EngineFrontend(model, settings, settings.model_max_length)
     return {
         name: base.for_checkpoint(
-            name, {sense: projector.to(model.device) for sense, projector in projectors.items()}, processor
+            name, {modality: projector.to(model.device) for modality, projector in projectors.items()}, processor
         )
-        for name, (projectors, processor) in shared.senses.items()
+        for name, (projectors, processor) in shared.modalities.items()
     }
 
 

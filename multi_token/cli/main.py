@@ -16,10 +16,9 @@ from multi_token.errors import MultiTokenError, TrainingInterrupted, suggestion
 from multi_token.settings.base import CommandSettings, Settings
 from multi_token.settings.data import CheckSettings, EvaluateSettings, PredictFileSettings
 from multi_token.settings.loading import ExportSettings, LoadSettings, ServedSettings, UploadSettings
-from multi_token.settings.objectives import ObjectiveFlags
 from multi_token.settings.sampling import SamplingOptions
 from multi_token.settings.serving import ServerSettings
-from multi_token.settings.training import TrainSettings
+from multi_token.settings.training import ObjectiveFlags, TrainSettings
 
 Result = TypeVar("Result")
 _TRAINER_FLAGS = (

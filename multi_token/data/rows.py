@@ -25,8 +25,8 @@ from multi_token.data.dialogues import (
     read_turns,
     split_pair,
 )
+from multi_token.data.records import plain_value
 from multi_token.data.splits import SPLIT_COLUMNS, split_of
-from multi_token.data.values import plain_value
 from multi_token.errors import InputError, MultiTokenError, quoted
 from multi_token.inputs.conversation import Turn
 from multi_token.inputs.messages import REASONING_KEYS, as_items, generic_placeholder, is_blank, with_times

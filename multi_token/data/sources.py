@@ -14,9 +14,19 @@ import pandas
 
 from multi_token.data import folders
 from multi_token.data.files import file_records, holds_rows
-from multi_token.data.records import ArrowRecords, Joined, Record, Records, Selection, Streamed, arrow_records, in_file
+from multi_token.data.records import (
+    ArrowRecords,
+    Joined,
+    Record,
+    Records,
+    Selection,
+    Streamed,
+    arrow_records,
+    frame_rows,
+    in_file,
+    plain_row,
+)
 from multi_token.data.splits import SPLIT_COLUMNS, Splits, kind_of, split_of
-from multi_token.data.values import frame_rows, plain_row
 from multi_token.errors import InputError, MultiTokenError, summary
 from multi_token.media.tables import cell_of, column_key
 from multi_token.settings.data import DataSettings

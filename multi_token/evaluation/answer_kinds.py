@@ -13,7 +13,7 @@ from pydantic import JsonValue
 
 from multi_token.errors import InputError
 from multi_token.inputs.conversation import split_reasoning
-from multi_token.projectors.heads import split_tags
+from multi_token.projectors.description import split_tags
 from multi_token.settings.text import parse_json
 
 Kind = Literal["text", "number", "tags", "json"]

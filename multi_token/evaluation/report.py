@@ -57,7 +57,7 @@ class ReportRow:
 def render_report(
     scores: Scores, model: DescribedModel, data: Conversations, rows: Sequence[ReportRow], *, group_by: str | None
 ) -> str:
-    shown, room = [], MEDIA_BYTES
+    worst, room = [], MEDIA_BYTES
     for row in heapq.nlargest(MOST_ROWS, rows, key=lambda row: (row.error > 0, _rank(row, scores), row.loss)):
         turns = data.parse(record := data[row.record])
         asked, media = turns[: last_learned(turns)], []
@@ -66,7 +66,7 @@ def render_report(
             room -= len(small.uri) if small else 0
             media.append((_name_of(item), small))
         group = cell_of(record.parsed(), column_key(group_by)) if group_by else None
-        shown.append({"row": row, "place": record.place, "question": asked[-1].text, "media": media, "group": group})
+        worst.append({"row": row, "place": record.place, "question": asked[-1].text, "media": media, "group": group})
     pointless = ("wer", "cer") if "classes" in scores and "chrf" not in scores else ()  # A label is right or wrong.
     names = [name for name in dict.fromkeys([*_SCORES, *scores["intervals"]]) if name in scores.keys() - pointless]
     environment = jinja2.Environment(
@@ -86,7 +86,7 @@ def render_report(
         modalities=list(model.processor.modalities),
         wrong=sum(row.error > 0 for row in rows),
         dataset=Path(data.source.name).name,
-        rows=shown,
+        rows=worst,
         group_by=group_by,
     )
 

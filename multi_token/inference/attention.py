@@ -83,17 +83,17 @@ class _Reading:
 class AttentionMetadata:
     """Where each token of the flat row belongs. The groups' tokens follow one another."""
 
-    def __init__(self, store: KVCache, groups: Sequence[Group]) -> None:
-        self.store, self.groups = store, groups
+    def __init__(self, kv_cache: KVCache, groups: Sequence[Group]) -> None:
+        self.kv_cache, self.groups = kv_cache, groups
         self.sizes = [group.positions.numel() for group in groups]
         self.positions = torch.cat([group.positions.flatten() for group in groups])
         self.is_decoding = all(group.positions.shape[1] <= 1 + MOST_TOKENS and not group.two_way for group in groups)
         self._readings: dict[tuple[torch.device, int | None], tuple[Tensor, list[_Reading]]] = {}
 
     def readings(self, like: Tensor, window: int | None) -> tuple[Tensor, list[_Reading]]:
-        """With the rows of the store that this step writes."""
+        """With the rows of the KV cache that this step writes."""
         if (kind := (like.device, window)) not in self._readings:
-            made = [_Reading(group, like, window, self.store.block_size) for group in self.groups]
+            made = [_Reading(group, like, window, self.kv_cache.block_size) for group in self.groups]
             self._readings[kind] = torch.cat([reading.written for reading in made]), made
         return self._readings[kind]
 
@@ -103,21 +103,25 @@ class AttentionMetadata:
         """(1, heads, tokens, size) in, (1, tokens, heads, size) out."""
         written, readings = self.readings(query, window)
         _, heads, tokens, size = key.shape
-        self.store.write(layer, written, torch.cat([key, value], 3).transpose(1, 2).reshape(tokens, -1))
+        self.kv_cache.write(layer, written, torch.cat([key, value], 3).transpose(1, 2).reshape(tokens, -1))
         queries = query.transpose(1, 2).reshape(tokens, -1)
-        has_kernel = self.store.reads_in_place and size == value.shape[3] and not size % LANES
+        has_kernel = self.kv_cache.reads_in_place and size == value.shape[3] and not size % LANES
         outputs = []
-        for reading, own in zip(readings, queries.split(self.sizes) if len(readings) > 1 else [queries], strict=True):
+        for reading, group_queries in zip(
+            readings, queries.split(self.sizes) if len(readings) > 1 else [queries], strict=True
+        ):
             if has_kernel and not reading.is_chunk:
-                outputs.append(self._in_place(layer, reading, own, size, scale))
+                outputs.append(self._in_place(layer, reading, group_queries, size, scale))
             else:
-                outputs.append(self._gathered(layer, reading, own.view(len(own), heads, -1, size), scale))
+                outputs.append(
+                    self._gathered(layer, reading, group_queries.view(len(group_queries), heads, -1, size), scale)
+                )
         return (torch.cat(outputs) if len(outputs) > 1 else outputs[0])[None]
 
     def _in_place(self, layer: int, reading: _Reading, queries: Tensor, size: int, scale: float | None) -> Tensor:
-        rows = self.store.layers[layer]
-        if self.store.reads_in_place == "cuda":
-            blocks = rows.view(self.store.blocks, self.store.block_size, -1, 2 * size)
+        rows = self.kv_cache.layers[layer]
+        if self.kv_cache.reads_in_place == "cuda":
+            blocks = rows.view(self.kv_cache.blocks, self.kv_cache.block_size, -1, 2 * size)
             heads = queries.view(len(queries), -1, size)
             return paged_attention.on_cuda(heads, blocks, *reading.for_cuda, scale, reading.window)
         arrays = np.ascontiguousarray(queries.numpy()), rows.numpy(), *reading.for_cpu
@@ -127,7 +131,7 @@ class AttentionMetadata:
 
     def _gathered(self, layer: int, reading: _Reading, queries: Tensor, scale: float | None) -> Tensor:
         """`queries` is (tokens, heads of keys, heads that share each, size)."""
-        stored = self.store.read(layer, reading.gathered)
+        stored = self.kv_cache.read(layer, reading.gathered)
         tokens, heads, shared, key_size = queries.shape
         length, row = reading.group.length, stored.shape[1]
         size = row // heads

@@ -26,7 +26,7 @@ class KVCache:
         return self.block_size * sum(rows.shape[1] * rows.element_size() for rows in self.layers.values())
 
     def resize(self, blocks: int) -> None:
-        """One layer at a time, so that the store is never in memory twice."""
+        """One layer at a time, so that the KV cache is never in memory twice."""
         self.blocks = min(self.blocks, blocks)
         kept = self.blocks * self.block_size
         for index, old in self.layers.items():

@@ -16,9 +16,8 @@ from multi_token.errors import InputError
 from multi_token.inference.completion import Completion
 from multi_token.inference.sampler import Sampler
 from multi_token.inference.startup import create_engine, state_of
-from multi_token.inference.structured import GrammarConstraint
+from multi_token.inference.structured import GrammarConstraint, schema_grammar, tool_grammar
 from multi_token.inference.tool_calls import ToolUse
-from multi_token.inference.tool_grammar import schema_grammar, tool_grammar
 from multi_token.inputs.conversation import Conversation, require_question
 from multi_token.inputs.processor import Encoded, Processor
 from multi_token.inputs.prompt import Prompt

@@ -58,13 +58,15 @@ class _FusedLayer:
             queries, keys = self.head_norms[0](queries), self.head_norms[1](keys)
         window = cast(Sequence[int | None], others["windows"])[self.index]
         written, readings = attention_metadata.readings(states, window)
-        store = attention_metadata.store.layers[self.index].numpy()
+        kv_cache = attention_metadata.kv_cache.layers[self.index].numpy()
         cos, sin = cast(tuple[Tensor, Tensor], others["position_embeddings"])
-        _rotate_and_store(queries, keys, values, cos.numpy(), sin.numpy(), store, written.numpy())
+        _rotate_and_store(queries, keys, values, cos.numpy(), sin.numpy(), kv_cache, written.numpy())
         attended, first = np.empty_like(queries), 0
         for reading, count in zip(readings, attention_metadata.sizes, strict=True):
-            own, reach = slice(first, first := first + count), window or reading.group.length
-            paged_attention.on_cpu(queries[own], store, *reading.for_cpu, self.size, self.scale, reach, attended[own])
+            tokens, reach = slice(first, first := first + count), window or reading.group.length
+            paged_attention.on_cpu(
+                queries[tokens], kv_cache, *reading.for_cpu, self.size, self.scale, reach, attended[tokens]
+            )
         rows = rows + to_output(attended)
         normed = self.norms[1](rows)
         _gate(gate(normed), inner := up(normed))
@@ -84,7 +86,7 @@ def _rotate(heads: Array, cos: Array, sin: Array) -> None:
 
 @simd.compiled
 def _rotate_and_store(
-    queries: Array, keys: Array, values: Array, cos: Array, sin: Array, store: Array, rows: Array
+    queries: Array, keys: Array, values: Array, cos: Array, sin: Array, kv_cache: Array, rows: Array
 ) -> None:
     size = cos.shape[2]
     for token in range(len(queries)):
@@ -92,8 +94,8 @@ def _rotate_and_store(
         _rotate(keys[token], cos[0, token], sin[0, token])
         for start in range(0, keys.shape[1], size):
             for column in range(size):
-                store[rows[token], 2 * start + column] = keys[token, start + column]
-                store[rows[token], 2 * start + size + column] = values[token, start + column]
+                kv_cache[rows[token], 2 * start + column] = keys[token, start + column]
+                kv_cache[rows[token], 2 * start + size + column] = values[token, start + column]
 
 
 @simd.compiled

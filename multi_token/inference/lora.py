@@ -85,7 +85,7 @@ def routing_of(lm: nn.Module) -> Routing | None:
 class SharedBase:
     base: ResolvedModel  # With no adapter.
     adapters: dict[str, dict[str, Factors]]
-    senses: dict[str, tuple[dict[str, Projector], Processor]]
+    modalities: dict[str, tuple[dict[str, Projector], Processor]]
 
 
 def share_base(checkpoints: Mapping[str, ResolvedModel]) -> SharedBase:
@@ -102,7 +102,7 @@ def share_base(checkpoints: Mapping[str, ResolvedModel]) -> SharedBase:
         # As it was published the base is only mapped from its files, and it is let go again.
         model = DescribedModel.build(resolved, hardware.as_published(resolved.config.dtype), torch.device("cpu"))
         shared.adapters[name] = factors_of(model, name)
-        shared.senses[name] = (model.named_projectors(), resolved.processor)
+        shared.modalities[name] = (model.named_projectors(), resolved.processor)
         del model
         gc.collect()
     return shared

@@ -27,7 +27,7 @@ Step = Callable[[], Tensor]
 Recorder = Callable[[Step], Step]
 _MOST_ROWS, _MOST_PLACES = 64, 65_536  # Past these the arithmetic takes longer than the Python does.
 _FEWEST_PLACES = 256
-_GROUP_TOKENS = 32_768  # Bounds what one call copies out of the store.
+_GROUP_TOKENS = 32_768  # Bounds what one call copies out of the KV cache.
 
 
 class Token(NamedTuple):
@@ -174,7 +174,7 @@ def _kernel_for(model: MultimodalLM) -> Literal["cpu", "cuda"] | None:
 class ModelRunner:
     def __init__(self, model: MultimodalLM) -> None:
         self.model = model
-        self.store = KVCache(_kernel_for(model))
+        self.kv_cache = KVCache(_kernel_for(model))
         self.device = model.device
         self.windows = layer_windows(model.config.get_text_config())
         self.graphs: StepGraphs | None = None
@@ -183,11 +183,11 @@ class ModelRunner:
 
     def resize(self, blocks: int) -> None:
         if self.graphs:
-            self.graphs.forget()  # They hold the store's addresses.
-        self.store.resize(blocks)
+            self.graphs.forget()  # They hold the KV cache's addresses.
+        self.kv_cache.resize(blocks)
 
     def forward(self, inputs: Sequence[SequenceInput]) -> Tensor:
-        """The wanted logits, sequence by sequence, on the model's device. The store must already hold their blocks."""
+        """The wanted logits, sequence by sequence, on the model's device. Their blocks must be in the KV cache."""
         if self.graphs and not any(sequence.spans for sequence in inputs):
             tokens = [
                 Token(sequence.ids[n], sequence.past_length + n, sequence.block_table, sequence.shift)
@@ -208,7 +208,7 @@ class ModelRunner:
             self.routing.route([sequence.checkpoint for sequence in ordered for _ in sequence.ids])
         if self.mixers:
             self.mixers.plan([(sequence.state, sequence.past_length, len(sequence.ids)) for sequence in ordered])
-        metadata = AttentionMetadata(self.store, [self._group(group) for group in groups])
+        metadata = AttentionMetadata(self.kv_cache, [self._group(group) for group in groups])
         ids = torch.tensor([[token for sequence in ordered for token in sequence.ids]], device=self.device)
         starts = itertools.accumulate((len(sequence.ids) for sequence in ordered), initial=0)
         placed = [
@@ -222,7 +222,7 @@ class ModelRunner:
 
     def fixed_step(self, ids: Tensor, shifts: Tensor, group: Group) -> Tensor:
         """The logits after one token for each row of the group. Nothing in it reads a tensor on the host."""
-        metadata = AttentionMetadata(self.store, [group])
+        metadata = AttentionMetadata(self.kv_cache, [group])
         positions = metadata.positions[None]
         if self.model.backbone.has_axes:
             positions = torch.stack([positions, *[positions + shifts] * 3])
@@ -257,7 +257,7 @@ class ModelRunner:
 
     def _group(self, inputs: list[SequenceInput]) -> Group:
         length = inputs[-1].end
-        width = blocks_for(length, self.store.block_size)
+        width = blocks_for(length, self.kv_cache.block_size)
         tables = torch.tensor([(sequence.block_table + [0] * width)[:width] for sequence in inputs], device=self.device)
         positions = torch.tensor(
             [list(range(sequence.past_length, sequence.end)) for sequence in inputs], device=self.device

@@ -86,14 +86,14 @@ def _checked_runner(model: MultimodalLM) -> ModelRunner:
     if runner.mixers:
         runner.mixers.take_over(check.mixers)
     runner.resize(BLOCKS)
-    if runner.store.reads_in_place == "cuda":
+    if runner.kv_cache.reads_in_place == "cuda":
         try:
             _enforce(check.error(runner), tolerance)
         except Exception as reason:
             logger.warning("Attention goes on without FlashAttention's paged kernel: %s.", summary(reason))
-            runner.store.reads_in_place = None
+            runner.kv_cache.reads_in_place = None
     _enforce(check.error(runner), tolerance)
-    if runner.store.reads_in_place == "cpu":
+    if runner.kv_cache.reads_in_place == "cpu":
         _fuse_layers(runner, check, tolerance)
     if (
         (record := model_runner.recorder_for(model.device))
@@ -122,11 +122,11 @@ def _fuse_layers(runner: ModelRunner, check: "SelfCheck", tolerance: float) -> N
 def _turn_graphs_on(runner: ModelRunner, record: model_runner.Recorder, check: "SelfCheck", tolerance: float) -> None:
     """The fixed step is checked as it runs unrecorded, and its replays, on other inputs too, against that."""
     runner.graphs = model_runner.StepGraphs(
-        runner.fixed_step, lambda step: step, runner.device, runner.store.block_size
+        runner.fixed_step, lambda step: step, runner.device, runner.kv_cache.block_size
     )
     _enforce(check.error(runner), tolerance)
     expected = check.all_logits(runner)
-    runner.graphs = model_runner.StepGraphs(runner.fixed_step, record, runner.device, runner.store.block_size)
+    runner.graphs = model_runner.StepGraphs(runner.fixed_step, record, runner.device, runner.kv_cache.block_size)
     replayed = check.all_logits(runner)
     if runner.graphs.failed:
         runner.graphs = None
@@ -223,9 +223,9 @@ class SelfCheck:
     def error(self, runner: ModelRunner) -> float:
         """The relative error of the layer that is furthest off."""
         errors: defaultdict[object, list[Tensor]] = defaultdict(list)
-        for feeds in self._steps():
-            ordered = feeds if runner.graphs else [feed for group in group_inputs(feeds) for feed in group]
-            rows = torch.tensor([row for feed in ordered for row in _rows_of(feed)])
+        for inputs in self._steps():
+            ordered = inputs if runner.graphs else [sequence for group in group_inputs(inputs) for sequence in group]
+            rows = torch.tensor([row for sequence in ordered for row in _rows_of(sequence)])
 
             def compare(module: nn.Module, states: Tensor, rows: Tensor = rows) -> None:
                 errors[module].append(_relative(states[: len(rows)], self.states[module][rows]))
@@ -237,14 +237,14 @@ class SelfCheck:
                 return self.states[layer][padded].to(states.device)
 
             with self._watching(replace, compare):
-                logits = runner.forward(feeds).float()
-            expected = self.logits[[_rows_of(feed)[-1] for feed in feeds]].float()
+                logits = runner.forward(inputs).float()
+            expected = self.logits[[_rows_of(sequence)[-1] for sequence in inputs]].float()
             # A shift of all logits changes nothing. They come a whole layer after the last input that was replaced.
             errors["logits"].append(_relative(logits - logits.mean(-1, True), expected - expected.mean(-1, True)) / 4)
         return float(torch.stack([torch.cat(parts).square().mean().sqrt().cpu() for parts in errors.values()]).max())
 
     def all_logits(self, runner: ModelRunner) -> Tensor:
-        return torch.cat([runner.forward(feeds).float() for feeds in self._steps()])
+        return torch.cat([runner.forward(inputs).float() for inputs in self._steps()])
 
     def _steps(self) -> Iterator[list[SequenceInput]]:
         cached, states = [0, 0], [RecurrentState(), RecurrentState()]
@@ -289,10 +289,10 @@ def _after(
     on_output(layer, (output if isinstance(output, Tensor) else output[0]).movedim(-2, 0))
 
 
-def _rows_of(feed: SequenceInput) -> list[int]:
+def _rows_of(sequence: SequenceInput) -> list[int]:
     """In the plain forward's states, where the second probe follows the first."""
-    first = 0 if feed.block_table == _TABLES[0] else _LENGTHS[0]
-    return list(range(first + feed.past_length, first + feed.end))
+    first = 0 if sequence.block_table == _TABLES[0] else _LENGTHS[0]
+    return list(range(first + sequence.past_length, first + sequence.end))
 
 
 def _relative(found: Tensor, expected: Tensor) -> Tensor:

@@ -82,10 +82,10 @@ def _call_form(prompt_builder: PromptBuilder) -> CallForm:
     written = functools.partial(_written, prompt_builder)
     as_json = re.compile(rf'{NAME}(.*?)\{{\s*"probe_key"\s*:\s*"probe_value"\s*\}}', re.DOTALL)
     arguments: Schema = {"probe_key": "probe_value"}
-    one, two = as_json.split(written(arguments)), as_json.split(written(arguments, arguments))
-    if len(one) == 3:
-        between, closing_of_several = two[2::2] if len(two) == 5 else (None, None)
-        return CallForm(one[0], one[1], one[2], between, closing_of_several=closing_of_several)
+    one_call, two_calls = as_json.split(written(arguments)), as_json.split(written(arguments, arguments))
+    if len(one_call) == 3:
+        between, closing_of_several = two_calls[2::2] if len(two_calls) == 5 else (None, None)
+        return CallForm(one_call[0], one_call[1], one_call[2], between, closing_of_several=closing_of_several)
     with contextlib.suppress(ValueError):
         return _form_with_pairs(prompt_builder)
     opening, middle, closing = as_json.split(ToolCall("", NAME, arguments).as_text())

@@ -112,8 +112,10 @@ def find_reasoning(tokenizer: PreTrainedTokenizerBase, content: Content, header:
             continue
         if END_THINK in found[2] or not (closing := found[2].removesuffix(header).strip()):
             return Reasoning(as_part=as_part, is_own=True)
-        cue = prompt.rpartition(QUESTION)[2]
-        opening = found[1].removeprefix(cue).strip() or cue.split()[-1]  # The cue may have opened it already.
+        generation_prompt = prompt.rpartition(QUESTION)[2]
+        opening = (
+            found[1].removeprefix(generation_prompt).strip() or generation_prompt.split()[-1]
+        )  # That may have opened it already.
         return Reasoning(opening, closing, as_part, is_own=True)
     return Reasoning()
 

@@ -20,7 +20,7 @@ from multi_token.modalities.segments import FeatureRows
 from multi_token.projectors.description import DescriptionSettings, Recognition, question_key
 
 _ANCHOR = "\ue002"  # No token joins it to what follows.
-_MANY_ANSWERS, _CUE_CHARACTERS = 8, 24
+_MANY_ANSWERS, _PROMPT_END_CHARACTERS = 8, 24
 
 
 @dataclass
@@ -123,11 +123,11 @@ class PromptBuilder:
             question = index if turn.role == "user" else question
             if turn.role == "assistant":
                 answer = last_answer(self.renderer, turns[question : index + 1])
-                cue = answer.prompt[-_CUE_CHARACTERS:]
-                start = draft.text.find(cue + answer.body, end) + len(cue)
+                prompt_end = answer.prompt[-_PROMPT_END_CHARACTERS:]
+                start = draft.text.find(prompt_end + answer.body, end) + len(prompt_end)
                 stop = self.renderer.stop_pattern.match(draft.text, start + len(answer.body))
                 first = bisect.bisect_left(draft.starts, start)
-                if start < len(cue) or not stop or draft.starts[first] != start:
+                if start < len(prompt_end) or not stop or draft.starts[first] != start:
                     return None
                 found[index] = range(first, bisect.bisect_left(draft.starts, end := stop.end()))
         for index in (learned[0], learned[len(learned) // 2], learned[-1]):

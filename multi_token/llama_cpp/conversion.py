@@ -132,10 +132,10 @@ def write_lm(
         tensors["rope_freqs.weight"] = Stored.of(usual / lm.model.rotary_emb.inv_freq.float())
     for name, matrix in _weights(lm):
         is_vocabulary = "embed_tokens" in name or "lm_head" in name
-        own_bits = 32 if matrix.weight.ndim == 1 else max(bits, 8) if is_vocabulary else bits
+        tensor_bits = 32 if matrix.weight.ndim == 1 else max(bits, 8) if is_vocabulary else bits
         is_rotated = architecture == gguf.MODEL_ARCH.LLAMA and ("q_proj" in name or "k_proj" in name)
         order = [functools.partial(_interleaved, head_size)] if is_rotated else []
-        tensors[names.get_name(name, try_suffixes=(".weight", ".bias"))] = Stored(matrix, own_bits, *order)
+        tensors[names.get_name(name, try_suffixes=(".weight", ".bias"))] = Stored(matrix, tensor_bits, *order)
     finish_file(writer, tensors, bits)
 
 

@@ -178,8 +178,8 @@ def needed_bytes(empty: PreTrainedModel, precision: Precision, bits: int) -> flo
             quantized += sum(weight.numel() for weight in module.parameters())
     table = empty.get_input_embeddings().weight.numel()
     if on_kernels:
-        narrow_tables = 2 * table * max(bits, 16) / 8
-        others = 4 * max(0, empty.num_parameters() - quantized - 2 * table) + narrow_tables
+        tables = 2 * table * max(bits, 16) / 8
+        others = 4 * max(0, empty.num_parameters() - quantized - 2 * table) + tables
     else:
         bytes_each = bits // 8 if bits >= 16 else precision.dtype.itemsize
         others = (empty.num_parameters() - quantized) * bytes_each

@@ -111,7 +111,7 @@ def take_lm(base: PreTrainedModel, description: ModelDescription) -> tuple[PreTr
 
 
 def finish_lm(lm: PreTrainedModel, description: ModelDescription, precision: Precision) -> PreTrainedModel:
-    """Puts the adapter on, merges it, and narrows the weights, as far as each is asked for."""
+    """Puts the adapter on, merges it, and quantizes the weights, as far as each is asked for."""
     lm = description.adapter.attach_to(lm) if description.adapter else lm
     if precision.convert:
         return precision.convert(native.as_plain_lm(lm), description)

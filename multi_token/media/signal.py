@@ -37,8 +37,8 @@ def samples_of(
     chosen = _channels(table, names, count)
     if fault := next((table.faults[column] for column in chosen if column in table.faults), None):
         raise InputError(fault)
-    seconds, own_rate = _seconds(table, rate)
-    pace = own_rate or rate
+    seconds, file_rate = _seconds(table, rate)
+    pace = file_rate or rate
     rows = _window(stretch, len(table.lines), seconds, pace)
     values = np.stack([table.columns[column][rows] for column in chosen], 1)
     places = (
@@ -59,11 +59,11 @@ def samples_of(
             )
         steps = np.arange(round(places[-1]) + 1)
         values = np.stack([np.interp(steps, places, channel) for channel in values.T], 1)
-    if own_rate and rate and abs(own_rate / rate - 1) > _SAME_RATE:
-        values = _resampled(values, own_rate / rate)
+    if file_rate and rate and abs(file_rate / rate - 1) > _SAME_RATE:
+        values = _resampled(values, file_rate / rate)
     samples = values.view(Samples)
     samples.names = [table.names[column] for column in chosen] if table.names else None
-    samples.rate, samples.gaps = own_rate, gaps + len(holes)
+    samples.rate, samples.gaps = file_rate, gaps + len(holes)
     others = (column for column in range(len(table.columns)) if column not in chosen)
     samples.left_out = [f"{table.name_of(column)} ({table.set_apart.get(column, 'not chosen')})" for column in others]
     return samples

@@ -131,12 +131,12 @@ class Signal(Modality[np.ndarray]):
             return first
         keys = [[column_key(name) for name in item.names or ()] for item in fitting]
         usual = statistics.mode(map(frozenset, keys))
-        order, chosen = next((own, item) for own, item in zip(keys, fitting, strict=True) if set(own) == usual)
+        order, chosen = next((names, item) for names, item in zip(keys, fitting, strict=True) if set(names) == usual)
         if len(usual) < len(order) or "" in usual or all(map(str.isdecimal, usual)):  # Such names tell nothing apart.
             return first
         settings.columns = list(chosen.names or ())
         pairs = zip(keys, fitting, strict=True)
-        return [item[:, list(map(own.index, order))] for own, item in pairs if usual <= set(own)]
+        return [item[:, list(map(names.index, order))] for names, item in pairs if usual <= set(names)]
 
     @property
     def takes_times(self) -> bool:

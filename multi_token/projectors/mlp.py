@@ -128,3 +128,86 @@ def _grid_of_groups(settings: ProjectorSettings, patches: int) -> tuple[int, int
     if height * width != patches or height % factor or width % factor:
         raise InputError(f"pixel_shuffle needs a grid whose side divides by {factor}, not {patches} rows")
     return height // factor, width // factor
+
+
+class Resampler(nn.Module):
+    """Learned queries read any number of rows into a fixed number."""
+
+    def __init__(self, features: int, width: int, tokens: int) -> None:
+        super().__init__()
+        self.queries = nn.Parameter(torch.randn(tokens, width) * 0.02)
+        self.keys_and_values = nn.Linear(features, 2 * width)
+        self.heads = math.gcd(width, 8)
+
+    def forward(self, items: list[Tensor]) -> list[Tensor]:
+        projected = self.keys_and_values(torch.cat(items)).split([len(item) for item in items])
+        return [self._read(*rows.chunk(2, dim=-1)) for rows in projected]
+
+    def _read(self, keys: Tensor, values: Tensor) -> Tensor:
+        count, width = keys.shape
+        rates = 10_000 ** -(torch.arange(width, device=keys.device) // 2 * 2 / width)
+        phases = torch.arange(width, device=keys.device) % 2 * (math.pi / 2)
+        positions = torch.sin(torch.arange(count, device=keys.device)[:, None] * rates + phases).to(keys.dtype)
+        parts = (self.queries.to(keys.dtype), keys + positions, values)
+        heads = [part.unflatten(-1, (self.heads, -1)).transpose(0, 1) for part in parts]  # (heads, rows, size)
+        read = functional.scaled_dot_product_attention(heads[0], heads[1], heads[2])
+        return read.transpose(0, 1).flatten(1) + parts[0]
+
+
+@register_projector("resampler")
+class ResamplerProjector(MlpProjector):
+    @classmethod
+    def count_groups(cls, settings: ProjectorSettings, num_features: int) -> int:
+        return settings.tokens or 1
+
+    def build_grouping(self) -> int:
+        self.resampler = Resampler(self.feature_size, self.width, self.settings.tokens or 1)
+        return self.width
+
+    def group(self, items: list[Tensor]) -> list[Tensor]:
+        return self.resampler(items)
+
+
+class TemporalMixer(nn.Module):
+    """Reads each step in time beside its neighbours, and so sees their order."""
+
+    def __init__(self, features: int, width: int, factor: int) -> None:
+        super().__init__()
+        self.features, self.factor = features, factor
+        self.still = nn.Linear(features, width)
+        self.moving = nn.Linear(features, width)
+        nn.init.zeros_(self.still.weight)
+        self.convolutions = nn.ModuleList(nn.Conv1d(width, width, 3, padding=1) for _ in range(2))
+
+    def forward(self, items: list[Tensor]) -> list[Tensor]:
+        """Each layer is called once, on all the items, with a row of zeros between them."""
+        steps = [item.reshape(-1, self.features) for item in items]
+        # What changes is small beside what stays, so each has a layer and a scale of its own.
+        changes = [item - item.mean(0) for item in steps]
+        changes = [change * (change.square().mean() + 1e-3).rsqrt() for change in changes]
+        gaps = _with_gaps([item.new_ones(len(item), 1) for item in steps])
+        rows = self.still(_with_gaps(steps) / math.sqrt(self.features)) + self.moving(_with_gaps(changes))
+        for convolution in self.convolutions:
+            rows = rows + convolution((functional.gelu(functional.layer_norm(rows, rows.shape[1:])) * gaps).T).T
+        parts = functional.gelu(rows).split([len(item) + 1 for item in steps])
+        return [torch.stack([group.mean(0) for group in part[:-1].split(self.factor)]) for part in parts]
+
+
+def _with_gaps(parts: list[Tensor]) -> Tensor:
+    return torch.cat([functional.pad(part, (0, 0, 0, 1)) for part in parts])
+
+
+@register_projector("temporal")
+class TemporalProjector(MlpProjector):
+    @classmethod
+    def features_a_group(cls, settings: ProjectorSettings) -> int:
+        return settings.factor * (settings.rows_per_step or 1)
+
+    def build_grouping(self) -> int:
+        if not self.settings.rows_per_step:
+            raise InputError("The temporal projector is for video, or needs rows_per_step.")
+        self.mixer = TemporalMixer(self.feature_size * self.settings.rows_per_step, self.width, self.settings.factor)
+        return self.width
+
+    def group(self, items: list[Tensor]) -> list[Tensor]:
+        return self.mixer(items)

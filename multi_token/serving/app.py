@@ -17,10 +17,8 @@ from multi_token.serving import transcriptions as transcribing
 from multi_token.serving.attachments import inspect_file
 from multi_token.serving.background import out_of_the_way
 from multi_token.serving.errors import HttpError, explain
-from multi_token.serving.models import describe_model
-from multi_token.serving.openai_replies import ChatReply
-from multi_token.serving.openai_requests import read_chat
-from multi_token.serving.prompt_options import take_prompt_options
+from multi_token.serving.openai_replies import ChatReply, describe_model
+from multi_token.serving.openai_requests import read_chat, take_prompt_options
 from multi_token.serving.requests import read_bytes, read_generate, read_json
 from multi_token.serving.service import Answers, Service
 from multi_token.settings.serving import ServerSettings

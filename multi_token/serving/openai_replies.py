@@ -1,4 +1,4 @@
-"""Answers in the shapes of OpenAI's chat completions, whole or streamed."""
+"""Replies in the shapes of OpenAI's protocol: chat completions, whole or streamed, and the entries of /v1/models."""
 
 import json
 import secrets
@@ -7,15 +7,19 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from multi_token.inference.answer_text import certain_end
-from multi_token.inference.completion import Completion, TokenScore, Update
+from multi_token.inference.completion import Completion, TokenScore, Update, certain_end
 from multi_token.inference.structured import token_table
 from multi_token.inference.tool_calls import Call, CallForm, Schema, call_form, read_calls
 from multi_token.inputs.conversation import END_THINK, THINK
+from multi_token.inputs.processor import Processor
 from multi_token.inputs.template import PromptBuilder
+from multi_token.modalities.base import Modality
+from multi_token.projectors.description import DescriptionSettings
 from multi_token.serving.errors import explain
 from multi_token.serving.requests import Request
 from multi_token.serving.service import Answers
+
+_MOST_LABELS = 100
 
 
 class ChatReply:
@@ -201,3 +205,25 @@ def _fields(parts: Parts, *, numbered: bool = False) -> dict[str, object]:
     ]
     fields = {"reasoning_content": parts.reasoning, "content": parts.content, "tool_calls": calls}
     return {name: value for name, value in fields.items() if value}
+
+
+def describe_model(name: str, processor: Processor, created: int) -> dict[str, object]:
+    modalities = [
+        {
+            "media_type": modality.media_type,
+            **modality.settings.model_dump(include={"name", "placeholder", "data_key"}),
+            "question": processor.questions.get(modality.settings.name),
+            "labels": _labels(modality),
+        }
+        for modality in processor.modalities.values()
+    ]
+    model = {"id": name, "object": "model", "created": created, "owned_by": "multi_token"}
+    return {**model, "max_model_len": processor.context, "modalities": modalities}
+
+
+def _labels(modality: Modality) -> list[str] | None:
+    """None unless it is a sense from labels."""
+    if not isinstance(settings := modality.settings.for_projector(), DescriptionSettings):
+        return None
+    listed = (getattr(head, "labels", None) or getattr(head, "tags", ()) for head in settings.heads.values())
+    return [label for labels in listed for label in labels][:_MOST_LABELS]

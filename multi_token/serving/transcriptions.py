@@ -107,8 +107,8 @@ class Transcription:
     def _by_whisper(self) -> list[Spoken]:
         modality, options = self.modality, self.options
         if modality not in _TRANSCRIBERS:
-            own = getattr(modality, "transcriber", None)
-            _TRANSCRIBERS[modality] = own or Transcriber(str(modality.settings.encoder), modality.settings.revision)
+            loaded = getattr(modality, "transcriber", None)
+            _TRANSCRIBERS[modality] = loaded or Transcriber(str(modality.settings.encoder), modality.settings.revision)
         self.language = _TRANSCRIBERS[modality].language_of(self.samples, self.language)
         timed = options.response_format not in ("json", "text")
         return _TRANSCRIBERS[modality].segments(

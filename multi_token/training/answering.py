@@ -48,8 +48,11 @@ class Answerer:
             ready = prompts if sharded else [self._frontend.projected(prompt) for prompt in prompts]
             context = processor.context if sharded else self._frontend.processor.context
             groups = [
-                [Completion(prompt, Sampler(one), processor.prompt_builder, context=context) for one in own]
-                for prompt, own in zip(ready, options, strict=True)
+                [
+                    Completion(prompt, Sampler(sampling), processor.prompt_builder, context=context)
+                    for sampling in prompt_options
+                ]
+                for prompt, prompt_options in zip(ready, options, strict=True)
             ]
             completions = [completion for group in groups for completion in group]
             if sharded:

@@ -15,11 +15,11 @@ from transformers import TrainingArguments
 from multi_token.data.augmentation import Augmenter, choose_augmentations
 from multi_token.data.checks import check
 from multi_token.data.dataset import Conversations
-from multi_token.data.overlap import link_groups, link_shared_media
 from multi_token.data.records import Record
 from multi_token.data.report import Report
 from multi_token.data.sources import SAMPLE_ROWS
 from multi_token.data.splits import TRAIN_SPLITS, VALIDATION_SPLITS, kind_of
+from multi_token.data.validation_split import cut_validation, link_groups, link_shared_media
 from multi_token.digests import digest, path_digest
 from multi_token.errors import InputError, MultiTokenError
 from multi_token.inputs.conversation import END_THINK, Conversation, asked_text, items_of
@@ -35,9 +35,8 @@ from multi_token.projectors.description import question_key
 from multi_token.settings.augmentation import Augmentation
 from multi_token.settings.modalities import ModalitySpec
 from multi_token.training.config import TrainConfig, data_seed
-from multi_token.training.lazy_rows import LazyRows, is_large
 from multi_token.training.objectives import Objective
-from multi_token.training.sampling import CheckedRows, StreamedRows, cut_validation
+from multi_token.training.sampling import CheckedRows, LazyRows, StreamedRows, is_large
 from multi_token.training.trainable import TrainableParts
 
 logger = logging.getLogger(__name__)
@@ -228,7 +227,7 @@ def open_datasets(
             processor = processor.with_answer_form(AnswerForm(schema, sorted(dict(asked.most_common(100)))))
     may_reason = defaults.follows_reasoning and "enable_thinking" not in settings.model_fields_set
     if found.reasons and may_reason and processor.prompt_builder.renderer.forbids_thinking:
-        logger.info("The answers have reasoning, so the chat template's cue to reason is switched on.")
+        logger.info("The answers have reasoning, so reasoning is switched on in the chat template.")
         processor = processor.with_thinking()
     return Datasets(
         replace(resolved, processor=processor.with_questions(found.questions)), training, evaluation, found, defaults

@@ -16,8 +16,16 @@ from multi_token.errors import InputError, MultiTokenError, quoted
 from multi_token.inputs.conversation import asked_text, items_of
 from multi_token.inputs.messages import is_blank
 from multi_token.media.tables import cell_of, column_key
-from multi_token.projectors.description import question_key
-from multi_token.projectors.heads import NUMBER, Head, LabelHead, NumberHead, TagsHead, fill, split_tags
+from multi_token.projectors.description import (
+    NUMBER,
+    Head,
+    LabelHead,
+    NumberHead,
+    TagsHead,
+    fill,
+    question_key,
+    split_tags,
+)
 
 ANSWER, DESCRIPTION = "answer", "description"
 MOST_LABELS = 10_000

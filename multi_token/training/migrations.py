@@ -122,7 +122,7 @@ def as_begun(description: ModelDescription, defaults: Defaults, save: Path) -> M
 
 def _taken_apart(description: ModelDescription, save: Path) -> ModelDescription:
     """Up to release 0.2 a native model was split into an encoder, a projector and an LM, or was only an LM."""
-    asked, specs, own = {spec.name: spec for spec in description.modalities}, [], set()
+    asked, specs, from_base = {spec.name: spec for spec in description.modalities}, [], set()
     for spec in read_manifest(save / MANIFEST).modalities:
         if spec.name in asked and spec.name not in description.native:
             specs.append(asked[spec.name])
@@ -131,14 +131,14 @@ def _taken_apart(description: ModelDescription, save: Path) -> ModelDescription:
         requests = asked[spec.name].model_fields_set & {"train_encoder", "augment"} if spec.name in asked else ()
         specs.append(spec.model_copy(update={name: getattr(asked[spec.name], name) for name in requests}))
         if spec.given().get("template_part"):
-            own.add(spec.name)
+            from_base.add(spec.name)
             specs[-1] = specs[-1].model_copy(update={"encoder": description.base.name})
     return replace(
         description,
         base=description.base.model_copy(update={"native": False}),
         modalities=tuple(specs),
-        base_projectors=frozenset(own),
-        untrained=frozenset(spec.name for spec in specs) - own,
+        base_projectors=frozenset(from_base),
+        untrained=frozenset(spec.name for spec in specs) - from_base,
         chat_template=(save / "chat_template.jinja").read_text(encoding="utf-8"),
         is_import=False,
     )

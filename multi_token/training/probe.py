@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from multi_token.projectors.description import DescriptionProjector
-from multi_token.projectors.heads import Head, LabelHead, NumberHead
+from multi_token.projectors.description import DescriptionProjector, Head, LabelHead, NumberHead
 
 _PENALTIES = (1000, 100, 10, 1, 0.1, 0.01)  # On the squared weights, for features of unit size.
 _TEMPERATURES = torch.logspace(-1, 1, 41)

@@ -35,9 +35,9 @@ from multi_token.settings.text import read_json_object
 from multi_token.settings.training import TrainSettings
 from multi_token.training import migrations
 from multi_token.training.data import Defaults, RunData
-from multi_token.training.lazy_rows import LazyRows
 from multi_token.training.migrations import defaults_of, half_moved_files
 from multi_token.training.objectives import Objective
+from multi_token.training.sampling import LazyRows
 from multi_token.training.trainable import LORA_SETTINGS, LearningRates, TrainableParts
 from multi_token.training.validation import Selection
 

@@ -15,7 +15,7 @@ from multi_token.errors import MultiTokenError, quoted, suggestion, summary
 from multi_token.evaluation.metrics import METRICS, Comparison
 from multi_token.inference.completion import Completion
 from multi_token.plugins import Registry
-from multi_token.settings.objectives import name_of
+from multi_token.settings.training import name_of
 
 RewardFunction = Callable[..., object]
 Function = TypeVar("Function", bound=RewardFunction)
@@ -86,7 +86,7 @@ class Reward:
             str(key): [value] * len(answers) for key, value in columns.items() if key != "prompt"
         }
         keywords["completions"] = [
-            [{"role": "assistant", "content": one.text}] if is_chat else one.text for one in answers
+            [{"role": "assistant", "content": answer.text}] if is_chat else answer.text for answer in answers
         ]
         keywords |= {"completion_ids": [list(answer.tokens) for answer in answers], "trainer_state": trainer_state}
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.parameters.values()):

@@ -1,14 +1,21 @@
 """Which rows a run sees, and in what order. Loader workers read and decode; the trainer does the rest."""
 
+import bisect
 import contextlib
+import hashlib
 import itertools
+import json
 import logging
+import os
 import random
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+import re
+import stat
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple, Self, cast
 
+import numpy as np
+from accelerate.utils import gather_object
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
 from multi_token.data.augmentation import Augmenter
@@ -18,12 +25,15 @@ from multi_token.data.report import Report, allowed_bad_rows
 from multi_token.data.sources import SAMPLE_ROWS
 from multi_token.digests import digest
 from multi_token.errors import InputError, MultiTokenError
+from multi_token.media.source import Access, content_hash
 
 logger = logging.getLogger(__name__)
 _BATCHES_A_GROUP = 50
 _SHUFFLE_BUFFER = 1_000
-Row = tuple[int, int]  # A dataset, and a record in it.
-_LONE_SHARE = 0.1  # With more answers than this that occur only once, they are free text and not labels.
+MANY_ROWS = 20_000
+_LEDGER = "checked_rows.npz"
+_UNREAD, _BAD = 0, 1  # In the ledger. Any other entry is a digest of the row and its media.
+_FILE_NAME = re.compile(r"[^\n]{1,1000}\.\w{1,5}|\S{0,500}/\S{1,500}")
 
 
 class Sample(NamedTuple):
@@ -157,81 +167,159 @@ def _shuffled(records: Iterator[Record], shuffler: random.Random) -> Iterator[Re
     yield from buffer
 
 
-@dataclass(eq=False)
-class _Group:
-    """Rows that must stay on one side."""
-
-    rows: set[Row] = field(default_factory=set)
-    answers: set[str] = field(default_factory=set)
-    digests: set[str] = field(default_factory=set)
-
-    @property
-    def datasets(self) -> set[int]:
-        return {dataset for dataset, _ in self.rows}
+class Draw(NamedTuple):
+    examples: list[Example]
+    checked: dict[int, int]  # For the ledger.
+    problems: dict[int, str]
 
 
-def cut_validation(reports: Sequence[Report], fraction: float, seed: int) -> tuple[list[Report], list[Report]]:
-    """For each dataset, the report of the rows that stay, and that of the rows which are held out."""
-    groups = sorted(_groups(reports), key=lambda group: digest((seed, min(group.digests))))
-    total = sum(len(group.rows) for group in groups)
-    wanted = max(1, round(fraction * total))
-    left = Counter[str | int](answer for group in groups for answer in group.answers)  # And by dataset.
-    left.update(dataset for group in groups for dataset in group.datasets)
-    lone = sum(any(left[answer] == 1 for answer in group.answers) for group in groups)
-    are_labels = lone <= _LONE_SHARE * len(groups)
-    held_out: set[Row] = set()
-    for turn, group in _in_turn(groups, left) if are_labels else ((1.0, group) for group in groups):
-        if len(held_out) >= wanted and turn > 0:
-            break
-        needed: list[str | int] = [*group.datasets, *(group.answers if are_labels else ())]
-        is_too_large = turn > 0 and held_out and len(held_out) + len(group.rows) > 1.5 * wanted
-        if all(left[key] > 1 for key in needed) and not is_too_large and 2 * len(group.rows) <= total:
-            held_out |= group.rows
-            left.subtract(needed)
-    if not held_out:
-        raise MultiTokenError(
-            "No validation rows can be cut: there are too few rows, or they all share their media, overlap or "
-            "are of one group. "
-            "Remove --validation_fraction, and give --eval_dataset_path."
-        )
-    logger.info("%d of %d rows are held out for validation.", len(held_out), total)
-    cut = [{record for dataset, record in held_out if dataset == index} for index in range(len(reports))]
-    kept = [report.only(set(report.good) - records) for report, records in zip(reports, cut, strict=True)]
-    return kept, [report.only(records) for report, records in zip(reports, cut, strict=True)]
+def is_large(datasets: Sequence[Conversations]) -> bool:
+    return sum(map(_count, datasets)) > MANY_ROWS
 
 
-def _in_turn(groups: list[_Group], counts: Counter[str | int]) -> list[tuple[float, _Group]]:
-    """One group of each answer at turn 0, and then each answer's groups evenly spread up to turn 1."""
-    by_answer = defaultdict(list)
-    for group in groups:
-        by_answer[min(group.answers, key=lambda answer: (counts[answer], answer))].append(group)
-    turns = [
-        ((index + 0.5) / len(records) if index else 0, group)
-        for records in by_answer.values()
-        for index, group in enumerate(records)
-    ]
-    return sorted(turns, key=lambda pair: pair[0])
+def _count(data: Conversations) -> int:
+    return len(cast(Sequence[Record], data.source.records))
 
 
-def _groups(reports: Sequence[Report]) -> list[_Group]:
-    """Rows are joined by a media item, or by being equal."""
-    leaders: dict[Row | str, Row | str] = {}
+class LazyRows(Dataset[Draw]):
+    """The rows of a large run. Each is checked as it is drawn, so that the first step need not wait for them all.
 
-    def leader(member: Row | str) -> Row | str:
-        while leaders.setdefault(member, member) != member:
-            leaders[member] = leaders[leaders[member]]
-            member = leaders[member]
-        return member
+    A row has a place in an epoch for each of its examples. The next good row stands in for a bad one.
+    """
 
-    for dataset, report in enumerate(reports):
-        for record, content, media in zip(report.good, report.digests, report.media, strict=True):
-            for shared in (content, *media):
-                leaders[leader(shared)] = leader((dataset, record))
-    groups: defaultdict[Row | str, _Group] = defaultdict(_Group)
-    for dataset, report in enumerate(reports):
-        for record, content, answer in zip(report.good, report.digests, report.texts, strict=True):
-            group = groups[leader((dataset, record))]
-            group.rows.add((dataset, record))
-            group.answers.add(answer)
-            group.digests.add(content)
-    return list(groups.values())
+    def __init__(
+        self,
+        datasets: Sequence[Conversations],
+        first: Sequence[Report],
+        max_bad_rows: float,
+        augmenter: Augmenter | None,
+    ) -> None:
+        self.datasets, self.augmenter = datasets, augmenter
+        self.examples_a_row = [len(report.places) // len(set(report.good)) for report in first]
+        self.sizes = [_count(data) * count for data, count in zip(datasets, self.examples_a_row, strict=True)]
+        self.first_places = [0, *itertools.accumulate(self.sizes)]
+        self.first_rows = [0, *itertools.accumulate(map(_count, datasets))]
+        self.allowed = allowed_bad_rows(max_bad_rows, self.first_rows[-1])
+        self.ledger, self.bad = np.zeros(self.first_rows[-1], np.int64), 0
+        self.digest, self.file_times = _outline(datasets)
+
+    @classmethod
+    def after(
+        cls,
+        datasets: Sequence[Conversations],
+        first: Sequence[Report],
+        max_bad_rows: float,
+        augmenter: Augmenter | None,
+    ) -> Self | None:
+        """None where the check of the `first` rows leaves a doubt that only a check of all can settle."""
+        for report in first:
+            counts = {len(list(places)) for _, places in itertools.groupby(report.places, lambda place: place.record)}
+            if len(counts) != 1 or len(report.problems) > allowed_bad_rows(max_bad_rows, report.rows):
+                return None
+        return cls(datasets, first, max_bad_rows, augmenter)
+
+    def __len__(self) -> int:
+        return self.first_places[-1]
+
+    def __getitem__(self, sample: Sample) -> Draw:
+        part = bisect.bisect_right(self.first_places, sample.place) - 1
+        data, count, draw = self.datasets[part], self.examples_a_row[part], Draw([], {}, {})
+        first, slot = divmod(sample.place - self.first_places[part], count)
+        for index in ((first + ahead) % _count(data) for ahead in itertools.count()):
+            row = self.first_rows[part] + index
+            try:
+                examples = list(itertools.chain(*data.examples(data[index])))
+                break
+            except InputError as error:
+                draw.checked[row], draw.problems[row] = _BAD, str(error)
+                if len(draw.problems) > self.allowed:
+                    return draw
+        draw.checked[row] = _entry(examples)
+        if self.augmenter:
+            with contextlib.suppress(InputError):  # Slowed down, a clip may no longer fit.
+                examples = list(itertools.chain(*data.examples(data[index], change=self.augmenter.draw(sample.seed))))
+        return Draw(examples[slot % len(examples) :: count], draw.checked, draw.problems)
+
+    def accept(self, draw: Draw) -> list[Example]:
+        """In the process that trains. It names and counts each bad row once."""
+        for row, problem in draw.problems.items():
+            if self.ledger[row] != _BAD:
+                self.bad += 1
+                if self.bad > self.allowed:
+                    raise MultiTokenError(
+                        f"{self.bad} rows are bad, and --max_bad_rows allows {self.allowed}. "
+                        f"`multi-token check-data` lists them all. The latest is {problem}"
+                    )
+                logger.warning("Skipping bad row %d of the %d that are allowed: %s", self.bad, self.allowed, problem)
+        self.ledger[list(draw.checked)] = list(draw.checked.values())
+        return draw.examples
+
+    def save(self, checkpoint: Path | None) -> None:
+        """Every rank calls it, and one of them with the folder."""
+        self._take(np.maximum.reduce(gather_object([self.ledger])))
+        if checkpoint:
+            np.savez_compressed(checkpoint / _LEDGER, ledger=self.ledger, file_times=self.file_times)
+
+    def load(self, checkpoint: Path) -> None:
+        self._take(np.load(checkpoint / _LEDGER)["ledger"])
+
+    def _take(self, ledger: np.ndarray) -> None:
+        self.ledger, self.bad = ledger, int((ledger == _BAD).sum())
+
+    def changed_row(self, checkpoint: Path) -> str | None:
+        """One that the run has read, and that now reads otherwise. None is read if no file has been written to."""
+        saved = np.load(checkpoint / _LEDGER)
+        ledger = saved["ledger"]
+        for row in np.flatnonzero(ledger != _UNREAD).tolist() if saved["file_times"] != self.file_times else ():
+            part = bisect.bisect_right(self.first_rows, row) - 1
+            data, entry = self.datasets[part], _BAD
+            record = data[row - self.first_rows[part]]
+            with contextlib.suppress(InputError):
+                entry = _entry(list(itertools.chain(*data.examples(record))))
+            if entry != ledger[row]:
+                return f"{data.source.name}, {record.place}"
+        return None
+
+
+def _entry(examples: Sequence[Example]) -> int:
+    return 2 + int(digest([example.digest for example in examples])[:15], 16)
+
+
+def _outline(datasets: Sequence[Conversations]) -> tuple[str, str]:
+    """A digest of every row with each file's size in place of its name, and one of the files' names and times."""
+    content, times = hashlib.sha256(), hashlib.sha256()
+    for record in itertools.chain.from_iterable(data.records() for data in datasets):
+        leaves = _strings_and_rest(row) if isinstance(row := record.content, str) else list(_leaves(row, 32))
+        for place, leaf in enumerate(leaves):
+            if ("." in leaf or "/" in leaf) and _FILE_NAME.fullmatch(leaf) and (status := _status(record.root, leaf)):
+                leaves[place] = str(status.st_size)
+                times.update(f"{leaf!r} {status.st_mtime_ns} {status.st_ctime_ns}".encode())
+        content.update("\0".join(leaves).encode(errors="backslashreplace") + b"\n")
+    return content.hexdigest(), times.hexdigest()
+
+
+def _strings_and_rest(line: str) -> list[str]:
+    """A line of JSON with no escapes need not be parsed, which takes several times as long."""
+    if "\\" in line:
+        with contextlib.suppress(ValueError, RecursionError):
+            return list(_leaves(json.loads(line), 32))
+    return line.split('"')
+
+
+def _leaves(value: object, depth: int) -> Iterator[str]:
+    if isinstance(value, str | os.PathLike | int | float | None):
+        yield str(value)
+    elif isinstance(value, Mapping | list | tuple) and depth:
+        for part in itertools.chain(*value.items()) if isinstance(value, Mapping) else value:
+            yield from (part,) if type(part) is str else _leaves(part, depth - 1)
+    else:
+        with contextlib.suppress(InputError):
+            yield content_hash(value)
+
+
+def _status(root: Path, name: str) -> os.stat_result | None:
+    try:
+        status = os.stat(name if os.path.isabs(name) else f"{root}/{name}")
+    except (OSError, ValueError):
+        return next((file.stat() for file in Access(root).files_of(name)), None)  # It knows other spellings.
+    return status if stat.S_ISREG(status.st_mode) else None

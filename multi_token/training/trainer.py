@@ -40,12 +40,11 @@ from multi_token.training import resume
 from multi_token.training.answering import Answerer
 from multi_token.training.config import data_seed, rows_a_step
 from multi_token.training.distributed import enable_fsdp_on_cpu, gather_weights, is_sharded
-from multi_token.training.lazy_rows import Draw, LazyRows
 from multi_token.training.objectives import TrainingBatch
 from multi_token.training.objectives.base import NEW_PROJECTOR_RATE, ObjectiveData
 from multi_token.training.plot import plot_log
 from multi_token.training.preparation import Run
-from multi_token.training.sampling import CheckedRows, EpochSampler
+from multi_token.training.sampling import CheckedRows, Draw, EpochSampler, LazyRows
 from multi_token.training.validation import Entry, Validator
 
 logger = logging.getLogger(__name__)

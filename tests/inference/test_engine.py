@@ -172,7 +172,7 @@ def test_when_blocks_run_out_requests_wait_or_are_computed_again_and_none_fails(
     finish(engine, cramped)
     assert [(one.tokens, one.finish_reason) for one in cramped] == [(one.tokens, "length") for one in roomy]
     assert len(restarts) > len(requests)
-    assert sum(rows.nbytes for rows in engine.store.layers.values()) <= 80_000
+    assert sum(rows.nbytes for rows in engine.kv_cache.layers.values()) <= 80_000
 
 
 def test_a_prompt_past_the_whole_budget_is_refused_like_one_past_the_context(model):
@@ -185,7 +185,9 @@ def test_a_store_that_cannot_grow_fails_only_what_it_cannot_hold(model, monkeypa
     engine = create_engine(model)
     engine.run([expected := completion(model, tiny.row("x" * 20))])
     with monkeypatch.context() as patch:
-        patch.setattr(engine.store, "resize", lambda blocks, real=engine.store.resize: real(0) if not blocks else 1 / 0)
+        patch.setattr(
+            engine.kv_cache, "resize", lambda blocks, real=engine.kv_cache.resize: real(0) if not blocks else 1 / 0
+        )
         finish(engine, answers := [completion(model, tiny.row(text)) for text in ("x" * 20, "y" * 200, "x" * 20)])
     assert [one.tokens for one in answers] == [expected.tokens, [], expected.tokens]
     engine.run([later := completion(model, tiny.row("y" * 200))])
@@ -196,7 +198,7 @@ def test_one_long_prompt_beside_short_ones_takes_the_blocks_that_their_tokens_ne
     texts = ["x" * 400, *(f"{number} " * 8 for number in range(15))]
     completions, engine = [completion(model, tiny.row(text), **NEVER_STOP) for text in texts], create_engine(model)
     finish(engine, completions)
-    assert engine.store.blocks * BLOCK_SIZE < 1.25 * sum(len(one.prompt.ids) + 12 for one in completions)
+    assert engine.kv_cache.blocks * BLOCK_SIZE < 1.25 * sum(len(one.prompt.ids) + 12 for one in completions)
 
 
 @pytest.mark.parametrize("prefix_cache_mb", [0, 1])

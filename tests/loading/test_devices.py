@@ -156,7 +156,7 @@ def test_a_model_spans_two_cards(trained, data, device, monkeypatch, caplog):
     assert [answer.text for answer in model.predict(QUESTIONS)] == ANSWERS
     assert "Falling back" not in caplog.text
     assert multi_token.evaluate(model, data / "train.jsonl")["exact_match"] == 1
-    assert {rows.device for rows in frontend_of(model).engine.store.layers.values()} == {first, second}
+    assert {rows.device for rows in frontend_of(model).engine.kv_cache.layers.values()} == {first, second}
 
 
 @needs_cuda
@@ -173,7 +173,7 @@ def test_cuda_attends_in_place_across_blocks_as_it_does_to_gathered_ones(trained
         pytest.skip("this card or this torch has no paged FlashAttention")
     rows, options = [tiny.row("x" * count) for count in (5, 235, 300)], {"choices": ["red " * 20, "blue " * 20]}
     paged = (model := multi_token.load(trained)).predict(rows, **options)
-    assert frontend_of(model).engine.store.reads_in_place == "cuda"
+    assert frontend_of(model).engine.kv_cache.reads_in_place == "cuda"
     monkeypatch.setattr(paged_attention, "has_flash_kernel", lambda *_: False)
     for found, expected in zip(paged, multi_token.load(trained).predict(rows, **options), strict=True):
         assert found.probabilities == pytest.approx(expected.probabilities, abs=0.1)

@@ -16,8 +16,7 @@ import multi_token
 from multi_token import MultiTokenError
 from multi_token.modalities.transcriber import Transcriber
 from multi_token.model import MultimodalLM
-from multi_token.projectors.description import UNFAMILIAR
-from multi_token.projectors.heads import fill
+from multi_token.projectors.description import UNFAMILIAR, fill
 from multi_token.training import labels
 
 COLOURS, KINDS = ["red", "blue", "high"], ["low", "this one", "What"]

@@ -18,7 +18,7 @@ from multi_token.inputs import template
 from multi_token.media import container
 from multi_token.media.audio import decode_audio
 from multi_token.media.excerpt import Excerpt
-from multi_token.training import data, lazy_rows
+from multi_token.training import data, sampling
 
 
 def photo(number):
@@ -27,7 +27,7 @@ def photo(number):
 
 @pytest.fixture
 def train(lm, senses, here, monkeypatch):
-    monkeypatch.setattr(lazy_rows, "MANY_ROWS", 10)
+    monkeypatch.setattr(sampling, "MANY_ROWS", 10)
     monkeypatch.setattr(data, "SAMPLE_ROWS", 4)
     put({f"set/{n}.bmp": photo(n) for n in range(24)})
     put({"set/rows.jsonl": [{"image": f"{n}.bmp", "question": "?", "answer": f"row {n}"} for n in range(24)]})

@@ -13,8 +13,8 @@ from training_tools import count_steps, history, weights
 
 import multi_token
 from multi_token.data.report import Place, Report
+from multi_token.data.validation_split import cut_validation
 from multi_token.errors import MultiTokenError
-from multi_token.training.sampling import cut_validation
 from multi_token.training.validation import Validator
 
 

@@ -1,4 +1,4 @@
-"""Our own back end: continuous batching, from a scheduler, a store of keys and values, and a runner."""
+"""Our own back end: continuous batching, from a scheduler, a KV cache, and a runner."""
 
 import logging
 import math
@@ -25,8 +25,8 @@ class BatchingEngine(Engine):
 
     def __init__(self, runner: ModelRunner, settings: EngineSettings) -> None:
         super().__init__(runner.model)
-        self.runner, self.store, self.settings = runner, runner.store, settings
-        block_bytes = self.store.bytes_per_block()
+        self.runner, self.kv_cache, self.settings = runner, runner.kv_cache, settings
+        block_bytes = self.kv_cache.bytes_per_block()
         budget = settings.kv_cache_mb * 1e6 if settings.kv_cache_mb else _half_of_free_memory(runner)
         self.capacity = int(budget // block_bytes)
         # A recurrent state cannot go back to an earlier token, as a shared prefix and a wrong draft would need.
@@ -34,8 +34,8 @@ class BatchingEngine(Engine):
         self.drafts = settings.drafts and not runner.mixers
         if not self.capacity:
             raise MultiTokenError(f"Keys and values need at least {block_bytes / 1e6:.2g} MB. Raise --kv_cache_mb.")
-        self._few_blocks = 4096 // self.store.block_size
-        self.context = self.capacity * self.store.block_size
+        self._few_blocks = 4096 // self.kv_cache.block_size
+        self.context = self.capacity * self.kv_cache.block_size
         blocks = self._new_blocks(self.capacity)
         token_cost = 0.12 if runner.device.type == "cpu" else 0.02
         self.scheduler = Scheduler(blocks, prefill_chunk=settings.prefill_chunk, token_cost=token_cost)
@@ -60,7 +60,7 @@ class BatchingEngine(Engine):
             self._feed(self.scheduler.schedule())
         is_mostly_unused = not self.waiting and self.scheduler.blocks.extent > 2 * self.max_idle + self._few_blocks
         if not running and (is_cramped or is_mostly_unused):
-            self._empty_store()
+            self._empty_kv_cache()
 
     def recover(self, error: Exception) -> None:
         for sequence in self.scheduler.running:
@@ -68,17 +68,17 @@ class BatchingEngine(Engine):
         self.scheduler.running.clear()
         self._projected.clear()
         self._states.clear()
-        self._empty_store()
+        self._empty_kv_cache()
 
     def forget(self) -> None:
         with self._stepping, torch.inference_mode():
             if not self.has_work():
-                self._empty_store()
+                self._empty_kv_cache()
 
     def _new_blocks(self, capacity: int) -> BlockManager:
-        return BlockManager(capacity, self.max_idle, self.store.block_size)
+        return BlockManager(capacity, self.max_idle, self.kv_cache.block_size)
 
-    def _empty_store(self) -> None:
+    def _empty_kv_cache(self) -> None:
         self.scheduler.blocks = self._new_blocks(self.capacity)
         self.runner.resize(0)
 
@@ -93,9 +93,9 @@ class BatchingEngine(Engine):
 
     def _feed(self, step: Step) -> None:
         try:
-            self._fit_store()
+            self._grow_kv_cache()
             while step.copies:
-                self.store.copy_block(*step.copies.pop(0))
+                self.kv_cache.copy_block(*step.copies.pop(0))
         except Exception as error:
             return self._start_over(error)
         try:
@@ -139,27 +139,29 @@ class BatchingEngine(Engine):
     def _after_sampling(self, sequence: Sequence) -> None:
         """Blocks are offered to others only once finite logits have shown that they hold no NaN."""
         completion = sequence.completion
-        full_blocks = (sequence.cached - 1) // self.store.block_size
+        full_blocks = (sequence.cached - 1) // self.kv_cache.block_size
         if not completion.error:
             is_first = len(sequence.keys) == len(completion.prompt.ids)
             sequence.catch_up()
-            if is_first or completion.finish_reason or sequence.cached // self.store.block_size > full_blocks:
+            if is_first or completion.finish_reason or sequence.cached // self.kv_cache.block_size > full_blocks:
                 self.scheduler.blocks.publish(sequence.block_table, sequence.keys, sequence.cached)
         if completion.finish_reason:
             self._end(sequence)
 
-    def _fit_store(self) -> None:
+    def _grow_kv_cache(self) -> None:
         blocks = self.scheduler.blocks
-        if blocks.extent > self.store.blocks:  # Graphs must be recorded again each time, so with them it grows faster.
+        if (
+            blocks.extent > self.kv_cache.blocks
+        ):  # Graphs must be recorded again each time, so with them it grows faster.
             wanted = max(2 * blocks.extent, self._few_blocks) if self.runner.graphs else math.ceil(1.05 * blocks.extent)
             self.runner.resize(min(wanted, blocks.capacity))
 
     def _start_over(self, error: Exception) -> None:
         """Something else has taken memory that the budget counted on. Until they end, the others take turns."""
-        held = self.store.blocks
-        logger.warning("The store of keys and values cannot grow past %d tokens.", held * self.store.block_size)
+        held = self.kv_cache.blocks
+        logger.warning("The KV cache cannot grow past %d tokens.", held * self.kv_cache.block_size)
         for sequence in self.scheduler.running.copy():
-            if len(sequence.completion.prompt.ids) + sequence.completion.budget > held * self.store.block_size:
+            if len(sequence.completion.prompt.ids) + sequence.completion.budget > held * self.kv_cache.block_size:
                 self._end(sequence, error)
             sequence.block_table, sequence.cached = [], 0
         self.scheduler.blocks = self._new_blocks(held)
@@ -177,5 +179,5 @@ def _end_of(span: Span) -> int:
 
 def _half_of_free_memory(runner: ModelRunner) -> float:
     """On the device that is fullest for its share of the layers."""
-    places = [rows.device for rows in runner.store.layers.values()]
+    places = [rows.device for rows in runner.kv_cache.layers.values()]
     return min(hardware.free_memory(device) / 2 * len(places) / places.count(device) for device in set(places))

@@ -13,7 +13,7 @@ from multi_token.inputs import collation
 from multi_token.inputs.collation import Packer
 from multi_token.inputs.plain_text import plain_prompts
 from multi_token.inputs.prompt import Prompt
-from multi_token.settings.objectives import AnchoredSettings
+from multi_token.settings.training import AnchoredSettings
 from multi_token.training.objectives.base import ObjectiveData, TrainingBatch, register_objective
 from multi_token.training.objectives.sft import NextToken
 

@@ -17,8 +17,7 @@ from multi_token.plugins import Registry
 from multi_token.settings import base
 from multi_token.settings.training import TrainSettings
 from multi_token.training.answering import Answerer
-from multi_token.training.lazy_rows import LazyRows
-from multi_token.training.sampling import CheckedRows, Sample, StreamedRows
+from multi_token.training.sampling import CheckedRows, LazyRows, Sample, StreamedRows
 
 Value = TypeVar("Value")
 NEW_PROJECTOR_RATE = 1e-3

@@ -13,8 +13,7 @@ from multi_token.data.dataset import Example
 from multi_token.errors import MultiTokenError
 from multi_token.inputs import collation
 from multi_token.inputs.collation import Packer
-from multi_token.settings.objectives import DistillSettings
-from multi_token.settings.training import TrainSettings
+from multi_token.settings.training import DistillSettings, TrainSettings
 from multi_token.training.objectives.base import Objective, TrainingBatch, register_objective
 
 

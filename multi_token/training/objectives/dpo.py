@@ -13,8 +13,7 @@ from multi_token.errors import MultiTokenError
 from multi_token.evaluation.predictions import answer_logprobs
 from multi_token.inputs import collation
 from multi_token.inputs.collation import Packer
-from multi_token.settings.objectives import DpoSettings
-from multi_token.settings.training import TrainSettings
+from multi_token.settings.training import DpoSettings, TrainSettings
 from multi_token.training.objectives.base import Objective, ObjectiveData, TrainingBatch, register_objective
 from multi_token.training.sampling import CheckedRows
 

@@ -20,8 +20,8 @@ from multi_token.inference.completion import Completion
 from multi_token.inputs import collation
 from multi_token.inputs.collation import Packer
 from multi_token.inputs.prompt import IGNORE, Prompt
-from multi_token.settings.objectives import GrpoSettings
 from multi_token.settings.sampling import SamplingOptions
+from multi_token.settings.training import GrpoSettings
 from multi_token.training.distributed import is_sharded
 from multi_token.training.objectives.base import Objective, ObjectiveData, TrainingBatch, register_objective
 from multi_token.training.rewards import Reward
@@ -79,7 +79,9 @@ class Grpo(Objective):
             raise MultiTokenError("--beta keeps the first weights whole, which FSDP and DeepSpeed do not. Use DDP.")
 
     def check_row(self, example: Example) -> None:
-        if not example.references and (scores := [name for name, one in self.rewards.items() if not one.function]):
+        if not example.references and (
+            scores := [name for name, reward in self.rewards.items() if not reward.function]
+        ):
             raise ValueError(f"It has no answer, which the reward {scores[0]} needs.")
 
     def setup(self, model: nn.Module, data: ObjectiveData) -> None:
@@ -98,13 +100,18 @@ class Grpo(Objective):
                     {"max_new_tokens": self.longest_answer, "temperature": temperature, "seed": seed}
                 )
 
-        return self.data.answer([example.prompt for example in examples], [list(options(one)) for one in examples])
+        return self.data.answer(
+            [example.prompt for example in examples], [list(options(example)) for example in examples]
+        )
 
     def _rewards(self, example: Example, answers: Sequence[Completion]) -> dict[str, np.ndarray]:
         """Each one, and their weighted sum. That is NaN for an answer to which none applies."""
         each = np.array([reward.of(example, answers, self.data.trainer_state()) for reward in self.rewards.values()])
         total = np.where(np.isnan(each).all(0), np.nan, self.weights @ np.nan_to_num(each))
-        return {**{f"rewards/{name}/mean": own for name, own in zip(self.rewards, each, strict=True)}, "reward": total}
+        return {
+            **{f"rewards/{name}/mean": values for name, values in zip(self.rewards, each, strict=True)},
+            "reward": total,
+        }
 
     def _advantages(self, rewards: np.ndarray) -> np.ndarray:
         if len(np.unique(known := rewards[~np.isnan(rewards)])) < 2:
@@ -153,7 +160,7 @@ class Grpo(Objective):
         """The rewards of the greedy answers. A reward that does not apply counts as 0."""
         pairs = zip(examples, self._answer(examples, 1, 0), strict=True)
         rewards = [self._rewards(example, answers) for example, answers in pairs]
-        sums = {name: float(np.nansum([own[name] for own in rewards])) for name in rewards[0]}
+        sums = {name: float(np.nansum([row[name] for row in rewards])) for name in rewards[0]}
         return {"count": len(examples), "inputs": collation.Batch(), "labels": torch.empty(0), "rewards": sums}
 
     def measure(self, model: nn.Module, batch: TrainingBatch) -> dict[str, Tensor]:
@@ -168,10 +175,10 @@ class Grpo(Objective):
             self._figures[name] += values[~np.isnan(values)].tolist()
         self._figures["completions/mean_length"] += [len(answer.tokens) for answer in answers]
         self._figures["frac_reward_zero_std"].append(is_flat)
-        shown = dict(zip((answer.text for answer in answers), rewards["reward"], strict=True))
+        by_text = dict(zip((answer.text for answer in answers), rewards["reward"], strict=True))
         self.remarks = [
             f"Sampled for {example.place}:",
-            *(f"{shown[text]:.3g}  {quoted(text)}" for text in [*shown][:_SHOWN]),
+            *(f"{by_text[text]:.3g}  {quoted(text)}" for text in [*by_text][:_SHOWN]),
         ]
         self._flat_groups = self._flat_groups + 1 if is_flat else 0
         if self._flat_groups and not self._flat_groups % _LONG_WHILE:
@@ -183,7 +190,7 @@ class Grpo(Objective):
 
     def figures(self) -> Mapping[str, float]:
         ranks, self._figures = gather_object([dict(self._figures)]), defaultdict(list)
-        joined = {name: [value for own in ranks for value in own[name]] for name in ranks[0]}
+        joined = {name: [value for rank in ranks for value in rank[name]] for name in ranks[0]}
         return {name: float(np.mean(values)) for name, values in joined.items() if values}
 
     def state_dict(self) -> Mapping[str, Tensor]:

@@ -5,7 +5,7 @@ from typing import ClassVar
 from torch import Tensor, nn
 from torch.nn import functional
 
-from multi_token.settings.objectives import SftSettings
+from multi_token.settings.training import SftSettings
 from multi_token.training.objectives.base import Objective, TrainingBatch, register_objective
 
 
