@@ -5,25 +5,53 @@ import random
 import shutil
 from pathlib import Path
 
-import pytest
-import tiny
-from tiny import train
-
+# torch and transformers read these as they are imported.
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tiny models gain nothing from threads, and workers share the cores.
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.pop("CI", None)  # With it, transformers' log would mix with ours in `caplog`.
 
 import numpy as np
+import pytest
 import soundfile
+import tiny
+import torch
+from filelock import FileLock
 from row_tools import put
+from tiny import train
 from transformers import set_seed
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 MICROPHONE = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
 
 
-def pytest_collection_finish():
-    gc.freeze()  # The libraries' objects, which every collection would otherwise walk again.
+def pytest_configure():
+    gc.set_threshold(100_000)
+
+
+def pytest_runtest_setup():
+    """What is alive between tests is mostly the libraries', which every collection would otherwise walk again."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def once(tmp_path_factory):
+    """`once(name, fill)` gives a folder that only the first of the workers to ask has had to `fill`."""
+    base = tmp_path_factory.getbasetemp()
+    root = Path(os.getenv("MULTI_TOKEN_TEST_FIXTURES") or (base.parent if os.getenv("PYTEST_XDIST_WORKER") else base))
+
+    def folder_of(name, fill):
+        folder, done = root / name, root / f"{name}.done"
+        with FileLock(root / f"{name}.lock"), torch.random.fork_rng(devices=[]):
+            if not done.exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                fill(folder)
+                done.touch()
+        return folder
+
+    folder_of.root = root
+    return folder_of
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -47,13 +75,13 @@ def shared():
 
 
 @pytest.fixture(scope="session")
-def lm(tmp_path_factory):
-    return functools.cache(lambda family="llama": tiny.make_lm(tmp_path_factory.mktemp(family), family))
+def lm(once):
+    return lambda family="llama": str(once(family, lambda folder: tiny.make_lm(folder, family)))
 
 
 @pytest.fixture(scope="session")
-def encoder(tmp_path_factory):
-    return functools.cache(lambda kind: tiny.make_encoder(tmp_path_factory.mktemp(kind), kind))
+def encoder(once):
+    return lambda kind: str(once(kind, lambda folder: tiny.make_encoder(folder, kind)))
 
 
 @pytest.fixture(scope="session")
@@ -100,10 +128,10 @@ def recipe(lm, senses, data):
 
 
 @pytest.fixture(scope="session")
-def trained(recipe, tmp_path_factory):
+def trained(recipe, once):
     """A LoRA checkpoint that has learned the six rows by heart."""
     settings = {"max_steps": 150, "per_device_train_batch_size": 6, "learning_rate": 1e-2, "logging_steps": 50}
-    return train({**recipe, **settings, "output_dir": str(tmp_path_factory.mktemp("run") / "trained")})
+    return once("trained", lambda folder: train({**recipe, **settings, "use_cpu": True, "output_dir": folder}))
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ import tiny
 pytestmark = pytest.mark.slow
 
 CHECK = """
-import pathlib, multi_token
+import pathlib, runpy, multi_token
 from multi_token.checkpoints.manifest import read_manifest, verify_files
 from multi_token.checkpoints.hub import read_zoo
 from multi_token.settings.recipes import find_config, read_recipe
@@ -19,6 +19,7 @@ assert read_recipe("quickstart") and find_config("configs/zero2.json").is_relati
 folder = pathlib.Path(read_zoo()["smol-omni"].location)
 assert folder.is_relative_to(home)
 verify_files(folder, read_manifest(folder / "multi_token.json"))
+runpy.run_path(str(home.parent / "bin/multi-token"), run_name="__main__")
 """
 
 
@@ -35,8 +36,6 @@ def test_the_wheel_holds_every_file_and_runs_outside_the_checkout(trained, data,
         files = [path.relative_to(source / folder) for path in (source / folder).rglob("*") if path.is_file()]
         assert not [file for file in files if not (site / "multi_token" / inside / file).is_file()]
     outside = {"cwd": data, "env": {**os.environ, "PYTHONPATH": str(site)}, "text": True}
-    subprocess.run([sys.executable, "-c", CHECK], check=True, **outside)
-    answer = subprocess.check_output(
-        [site / "bin/multi-token", "chat", "--model_lora_path", trained, "<image> What is this?", "red.png"], **outside
-    )
+    command = [sys.executable, "-c", CHECK, "chat", "--model_lora_path", trained, "<image> What is this?", "red.png"]
+    answer = subprocess.check_output(command, **outside)
     assert answer.splitlines()[-1] == "red"

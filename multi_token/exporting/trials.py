@@ -38,7 +38,7 @@ class Trial:
     def file(self) -> bytes:
         content = io.BytesIO()
         if isinstance(self.media, Image.Image):
-            self.media.save(content, "PNG")
+            self.media.save(content, "PNG", compress_level=0)
         else:
             soundfile.write(content, self.media, RATE, "FLOAT", format="WAV")
         return content.getvalue()

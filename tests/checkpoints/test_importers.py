@@ -240,20 +240,20 @@ def test_a_llava_matches_transformers_and_can_be_tuned(encoder, data, tmp_path, 
         )
 
 
-@pytest.mark.parametrize("max_tiles", [1, 4])
 @pytest.mark.slow
-def test_smolvlm_matches_transformers(request, max_tiles):
-    photo = request.config.rootpath.parent / "shared/data/receipts/images/082.jpg"
-    if not photo.exists():
-        photo = request.config.rootpath / "docs/web-page.png"
-    splitting = {"size": {"longest_edge": 1024}} if max_tiles > 1 else {"do_image_splitting": False}
-    inputs = stock_inputs(tf.AutoProcessor.from_pretrained(SMOLVLM, **splitting), photo)
-    assert (inputs["pixel_values"].shape[1] > 1) == (max_tiles > 1)
-    model = multi_token.load(SMOLVLM, max_tiles=max_tiles)
-    prompt = tiny.prompt_of(model, tiny.row("<image>What is this?", images=[photo]))
-    with torch.no_grad():
-        expected = tf.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)(**inputs).logits
-        torch.testing.assert_close(model(**collation.pad_left([prompt])).logits, expected, atol=1e-3, rtol=0)
+@torch.no_grad()
+def test_smolvlm_matches_transformers():
+    photo = tiny.ROOT.parent / "shared/data/receipts/images/082.jpg"
+    photo = photo if photo.exists() else tiny.ROOT / "docs/web-page.png"
+    model = multi_token.load(SMOLVLM, max_tiles=4)
+    stock = tf.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
+    for max_tiles, splitting in ((4, {"size": {"longest_edge": 1024}}), (1, {"do_image_splitting": False})):
+        inputs = stock_inputs(tf.AutoProcessor.from_pretrained(SMOLVLM, **splitting), photo)
+        assert (inputs["pixel_values"].shape[1] > 1) == (max_tiles > 1)
+        prompt = tiny.prompt_of(model, tiny.row("<image>What is this?", images=[photo]))
+        logits = model(**collation.pad_left([prompt])).logits
+        torch.testing.assert_close(logits, stock(**inputs).logits, atol=1e-3, rtol=0)
+        model.processor = model.processor.with_settings("image", {"max_tiles": 1})
 
 
 def template_with(token):

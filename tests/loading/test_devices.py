@@ -42,19 +42,12 @@ def device(monkeypatch):
         yield simulated_device.NAME if SIMULATING else GPU
 
 
-@pytest.fixture(scope="module")
-def trained(recipe, tmp_path_factory):
-    settings = {"max_steps": 150, "per_device_train_batch_size": 6, "learning_rate": 1e-2, "use_cpu": True}
-    return tiny.train({**recipe, **settings, "output_dir": tmp_path_factory.mktemp("run")})
-
-
 @pytest.mark.skipif(SIMULATING, reason="this is that process")
 @pytest.mark.slow
-def test_the_others_pass_on_a_simulated_device():
+def test_the_others_pass_on_a_simulated_device(once, trained):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
-    done = subprocess.run(
-        command, env={**os.environ, "MULTI_TOKEN_SIMULATE_DEVICE": "1"}, capture_output=True, text=True
-    )
+    environment = {**os.environ, "MULTI_TOKEN_SIMULATE_DEVICE": "1", "MULTI_TOKEN_TEST_FIXTURES": str(once.root)}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-6000:]
     assert int(done.stdout.rpartition(" passed")[0].split()[-1]) > 15
 

@@ -4,6 +4,7 @@ import base64
 import functools
 import io
 import json
+import shutil
 import subprocess
 import sys
 
@@ -32,8 +33,8 @@ NEW_TOKENS = 6
 
 
 @pytest.fixture(scope="session")
-def folder(tmp_path_factory):
-    return functools.cache(lambda family: native.make_native(tmp_path_factory.mktemp("native"), family))
+def folder(once):
+    return lambda family: str(once(family, lambda empty: native.make_native(empty, family)))
 
 
 def ask(*items, answer=None):
@@ -135,23 +136,27 @@ RUN = {"objective": "sft", "warmup_steps": 0, "disable_tqdm": True, "per_device_
 
 
 @pytest.fixture(scope="session")
-def tuned(folder, tmp_path_factory):
-    @functools.cache
-    def train(family):
-        model, output = multi_token.create(folder(family)), tmp_path_factory.mktemp("tuned") / "run"
+def tuned(folder, once):
+    def train(family, output):
+        model = multi_token.create(folder(family))
         multi_token.train(
             model, list(map(ours, answered(model))), output_dir=output, max_steps=2, learning_rate=1e-2, **RUN
         )
-        return output
 
-    return train
+    return lambda family: once(f"{family} tuned", functools.partial(train, family))
+
+
+@pytest.fixture(scope="session")
+def exported(tuned, once):
+    return lambda family: once(
+        f"{family} exported", lambda output: multi_token.export(tuned(family), output, format="transformers")
+    )
 
 
 @each_family
-def test_lora_has_the_stock_gradients_and_exports_as_the_stock_class_and_an_adapter(folder, tuned, family, tmp_path):
-    multi_token.export(tuned(family), tmp_path, format="transformers")
+def test_lora_has_the_stock_gradients_and_exports_as_the_stock_class_and_an_adapter(folder, tuned, exported, family):
     stock, processor = native.stock_of(folder(family))
-    stock = PeftModel.from_pretrained(stock, tmp_path / "adapter", is_trainable=True).eval()
+    stock = PeftModel.from_pretrained(stock, exported(family) / "adapter", is_trainable=True).eval()
     model = multi_token.load(tuned(family), trainable=True)
     rows = answered(model)
     prompts = [tiny.prompt_of(model, ours(messages)) for messages in rows]
@@ -189,9 +194,9 @@ for folder in sys.argv[1:]:
 """
 
 
-def test_every_export_answers_the_same_in_a_process_that_cannot_import_us(tuned, tmp_path):
+def test_every_export_answers_the_same_in_a_process_that_cannot_import_us(tuned, exported, tmp_path):
     for family in native.FAMILIES:
-        multi_token.export(tuned(family), tmp_path / family, format="transformers")
+        shutil.copytree(exported(family), tmp_path / family)
         model = multi_token.load(tuned(family))
         messages = ask((kinds_of(model)[0], 1))
         expected = tiny.logits_of(model, ours(messages))

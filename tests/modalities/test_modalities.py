@@ -1,6 +1,5 @@
 import os
 import re
-import subprocess
 import sys
 import types
 from pathlib import Path
@@ -9,6 +8,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from processes import start_command
 from tiny import train
 
 import multi_token
@@ -216,7 +216,8 @@ def test_the_docs_own_modality_trains_and_loads_by_plugin_or_entry_point(lm, dat
         "1e-2",
     ]
     flags += ["--dataset_path", tiny.write_jsonl(tmp_path / "rows.jsonl", rows), "--output_dir", tmp_path / "out"]
-    subprocess.run([sys.executable, "-m", "multi_token", "train", *flags], check=True)
+    (process := start_command(["train", *map(str, flags)])).join()
+    assert process.exitcode == 0
     with pytest.raises(MultiTokenError, match="--plugin"):
         multi_token.load(tmp_path / "out")
     (installed := tmp_path / "colour_plugin-1.dist-info").mkdir()

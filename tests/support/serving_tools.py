@@ -86,7 +86,8 @@ RED = tiny.row("<image> What is this?", images=[data_uri(tiny.png())])
 
 
 def client_of(server):
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+    plain = openai.DefaultHttpxClient(verify=False)  # Loading the certificates would take longer than the request.
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0, http_client=plain)
 
 
 def ask(server, content="What is this?", **options):

@@ -117,17 +117,15 @@ def test_accumulation_weighs_every_answer_token_the_same(run, data, tmp_path):
     torch.testing.assert_close(apart, together, atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize(
-    "variant",
-    [{"gradient_checkpointing": True}, {"packing": False}, {"feature_cache": False}, {"dataloader_num_workers": 2}],
-)
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.slow
-def test_ways_to_save_time_or_memory_change_no_weight(run, variant, frozen):
+def test_ways_to_save_time_or_memory_change_no_weight(run, frozen):
     """At a batch size of 1 one of the batches has no media, and with the LM frozen nothing else to learn."""
     settings = {**SGD, "pretrain_projectors": frozen, "per_device_train_batch_size": 1 if frozen else 6, "max_steps": 6}
     plain = weights(run("plain", **settings))
-    torch.testing.assert_close(weights(run("variant", **settings, **variant)), plain, atol=1e-4, rtol=1e-3)
+    ways = {"gradient_checkpointing": True, "packing": False, "feature_cache": False, "dataloader_num_workers": 2}
+    found = {flag: weights(run(flag, **settings, **{flag: value})) for flag, value in ways.items()}
+    torch.testing.assert_close(found, dict.fromkeys(ways, plain), atol=1e-4, rtol=1e-3)
     start = weights(run("start", **{**settings, "learning_rate": 1e-20}))
     assert all(not torch.equal(plain[key], start[key]) for key in plain if "mlps" in key)
 
@@ -191,18 +189,18 @@ def test_evaluating_a_quantised_model_does_not_change_what_it_learns(run, recipe
 @pytest.mark.parametrize(
     "settings", [{"lora_dropout": 0.2}, {"pretrain_projectors": True}, {"lora_enable": False}, {"streaming": True}]
 )
-@pytest.mark.parametrize("stop", [2, 3, 4, 8])  # An epoch is three steps, and the run is eight.
 @pytest.mark.slow
-def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(run, tmp_path, settings, stop):
+def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(run, tmp_path, settings):
     settings = {**settings, "max_steps": 8, "save_steps": 1, "save_total_limit": 8}
     straight = run("straight", **settings)
-    shutil.copytree(straight / f"checkpoint-{stop}", tmp_path / "resumed" / f"checkpoint-{stop}")
-    multi_token.load(tmp_path / "resumed" / f"checkpoint-{stop}")
-    resumed = run("resumed", **settings, overwrite_output_dir=stop == 4)
-    assert not (resumed / "checkpoint-1").exists()
-    torch.testing.assert_close(weights(resumed), weights(straight), atol=0, rtol=0)
-    states = [torch.load(folder / "checkpoint-8/optimizer.pt")["state"] for folder in (resumed, straight)]
-    torch.testing.assert_close(*states, atol=0, rtol=0)
+    for stop in (2, 3, 4, 8):  # An epoch is three steps.
+        save = shutil.copytree(straight / f"checkpoint-{stop}", tmp_path / f"from {stop}" / f"checkpoint-{stop}")
+        multi_token.load(save)
+        resumed = run(f"from {stop}", **settings, overwrite_output_dir=stop == 4)
+        assert not (resumed / "checkpoint-1").exists()
+        torch.testing.assert_close(weights(resumed), weights(straight), atol=0, rtol=0)
+        states = [torch.load(folder / "checkpoint-8/optimizer.pt")["state"] for folder in (resumed, straight)]
+        torch.testing.assert_close(*states, atol=0, rtol=0)
 
 
 @pytest.mark.slow

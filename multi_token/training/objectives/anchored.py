@@ -1,5 +1,6 @@
 """Cross-entropy on the answers, while the model's predictions on plain text are held to those that it began with."""
 
+import logging
 import random
 from collections.abc import Mapping, Sequence
 from typing import cast
@@ -9,6 +10,7 @@ from accelerate.utils import extract_model_from_parallel
 from torch import Tensor, nn
 
 from multi_token.data.dataset import Example
+from multi_token.evaluation.predictions import in_batches
 from multi_token.inputs import collation
 from multi_token.inputs.collation import Packer
 from multi_token.inputs.plain_text import plain_prompts
@@ -17,6 +19,7 @@ from multi_token.settings.training import AnchoredSettings
 from multi_token.training.objectives.base import ObjectiveData, TrainingBatch, register_objective
 from multi_token.training.objectives.sft import NextToken
 
+logger = logging.getLogger(__name__)
 _KEPT_TOKENS = 32  # The likeliest at each place. All the others count as one.
 _PROMPTS_A_BATCH = 8
 
@@ -44,8 +47,9 @@ class Anchored(NextToken):
             model.eval()
             inner.training = True  # So that every rank calls every projector, as in a step.
             likeliest = []
-            for first in range(0, len(self.prompts), _PROMPTS_A_BATCH):
-                logits = model(**data.packer.arrange(self.prompts[first : first + _PROMPTS_A_BATCH])).logits
+            logger.info("Scoring %d plain answers with the model that the run begins with.", len(self.prompts))
+            for prompts in in_batches(self.prompts, len(self.prompts), _PROMPTS_A_BATCH, "Anchors"):
+                logits = model(**data.packer.arrange(prompts)).logits
                 likeliest.append(logits.float().log_softmax(-1).topk(_KEPT_TOKENS))
             self.logprobs, self.tokens = (torch.cat(part).cpu() for part in zip(*likeliest, strict=True))
         self.places = torch.arange(len(self.tokens)).split(collation.target_counts(self.prompts) or [0])
