@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import json
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -21,7 +20,7 @@ from multi_token.errors import InputError, MissingFileError
 from multi_token.inputs.collation import target_counts
 from multi_token.inputs.conversation import END_THINK
 from multi_token.inputs.feature_cache import FeatureCache, KnownLengths
-from multi_token.modalities.signal import Signal
+from multi_token.modalities.signal import Signal, SignalNote
 
 _MOST_THREADS = 8
 _REMARKS = {
@@ -43,7 +42,7 @@ class _Counted(NamedTuple):
     items: list[tuple[str, str]]  # Each one's modality and digest.
     text: str
     digest: str
-    notes: list[tuple[str, str]]  # Each signal's modality, and what reading it found.
+    notes: list[tuple[str, SignalNote]]  # Each signal's modality, and what reading it found.
 
 
 class _Finding(NamedTuple):
@@ -92,14 +91,14 @@ def check(
 
 def _note_signals(report: Report, findings: Sequence[_Finding]) -> None:
     notes = [
-        (finding.place, name, json.loads(note))
+        (finding.place, name, note)
         for finding in findings
         for counted in finding.counted[:1]
         for name, note in counted.notes
     ]
-    layouts = Counter(f"{name}: {note['found']}" for _, name, note in notes)
+    layouts = Counter(f"{name}: {note.found}" for _, name, note in notes)
     report.notes += [f"{layout} ({count} items)" for layout, count in layouts.most_common(5)]
-    if bridged := [(place, note["gaps"]) for place, _, note in notes if note["gaps"]]:
+    if bridged := [(place, note.gaps) for place, _, note in notes if note.gaps]:
         report.warnings.append(
             f"{sum(gaps for _, gaps in bridged)} short gap(s) in {len(bridged)} signal(s) are bridged, "
             f"such as in {bridged[0][0]}."
@@ -160,7 +159,7 @@ def _count(data: Conversations, examples: list[Example]) -> _Counted:
         last.answer.answer[:200],
         last.digest,
         [
-            (media["modality"], media["note"])
+            (media["modality"], SignalNote.model_validate_json(media["note"]))
             for media in (span["media"] for span in last.prompt.spans)
             if media["note"] and isinstance(data.processor.modalities[media["modality"]], Signal)
         ],

@@ -13,7 +13,7 @@ from typing import Annotated
 import numpy as np
 import pandas
 import torch
-from pydantic import BeforeValidator, Field
+from pydantic import BaseModel, BeforeValidator, Field
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -48,6 +48,13 @@ class SignalSettings(ModalitySettings):
     encoding: Encoding | None = None  # Of CSV files that are not Unicode.
     width: int = Field(64, ge=2, le=4096)
     perturb: bool = False  # While the encoder learns, its input's channels are mixed, scaled and shifted at random.
+
+
+class SignalNote(BaseModel):
+    """What reading a signal found, for the report on the data."""
+
+    found: str
+    gaps: int
 
 
 class SignalEncoder(nn.Module):
@@ -157,13 +164,12 @@ class Signal(Modality[np.ndarray]):
         return self._checked(samples_of(table, settings.columns, settings.channels, settings.rate, stretch))
 
     def note(self, item: np.ndarray) -> str | None:
-        """For the report on the data."""
         if not isinstance(item, Samples) or not (item.names or item.left_out or item.gaps):
             return None
         found = f"channels {', '.join(item.names)}" if item.names else f"{item.shape[1]} channels"
         found += f" at {self.settings.rate:g} Hz" if item.rate and self.settings.rate else ""
         found += f"; left out: {', '.join(item.left_out)}" if item.left_out else ""
-        return json.dumps({"found": found, "gaps": item.gaps})
+        return SignalNote(found=found, gaps=item.gaps).model_dump_json()
 
     def _checked(self, array: np.ndarray) -> np.ndarray:
         if array.dtype.kind not in "fiub" or array.ndim not in (1, 2) or array.size == 0:
