@@ -123,7 +123,8 @@ class PromptBuilder:
             question = index if turn.role == "user" else question
             if turn.role == "assistant":
                 answer = last_answer(self.renderer, turns[question : index + 1])
-                prompt_end = answer.prompt[-_PROMPT_END_CHARACTERS:]
+                # Only the first question follows the start token.
+                prompt_end = answer.prompt.removeprefix(self.tokenizer.bos_token or "")[-_PROMPT_END_CHARACTERS:]
                 start = draft.text.find(prompt_end + answer.body, end) + len(prompt_end)
                 stop = self.renderer.stop_pattern.match(draft.text, start + len(answer.body))
                 first = bisect.bisect_left(draft.starts, start)

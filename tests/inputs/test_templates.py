@@ -14,6 +14,7 @@ from training_tools import count_steps, weights
 
 import multi_token
 from multi_token import MultiTokenError
+from multi_token.inputs import template
 
 TOOL = {"name": "look", "description": "Looks.", "parameters": {"type": "object", "properties": {}}}
 
@@ -72,6 +73,23 @@ def test_each_answer_is_learned_after_the_prompt_that_the_server_builds(tmp_path
             )
             wanted = [turn.get("reasoning_content", ""), *re.sub("</?think>", "", turn.get("content", "look")).split()]
             assert all(part in model.tokenizer.decode(body) for part in wanted), (row, index)
+
+
+@pytest.mark.parametrize("family", TEMPLATES)
+def test_labelling_in_one_pass_gives_what_labelling_each_answer_gives(tmp_path, monkeypatch, family):
+    base = tiny.make_lm(tmp_path, max_position_embeddings=8192)
+    model, chooser = multi_token.create(base, [VECTOR], chat_template=TEMPLATES[family]), random.Random(family)
+    for _ in range(6):
+        parts = [random_row(chooser) for _ in range(4)]
+        row = {
+            "messages": [turn for part in parts for turn in part["messages"] if turn["role"] != "system"],
+            "vectors": [vector for part in parts for vector in part["vectors"]],
+            "tools": [TOOL],
+        }
+        monkeypatch.setattr(template, "_MANY_ANSWERS", 0)
+        in_one_pass = list(training_prompts(model, row))
+        monkeypatch.setattr(template, "_MANY_ANSWERS", 1_000)
+        assert in_one_pass == list(training_prompts(model, row)) != []
 
 
 def shown(lm, template, *rows, **flags):

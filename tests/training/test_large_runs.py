@@ -97,7 +97,7 @@ def test_a_long_conversation_is_labelled_as_a_short_one_is_from_far_less_renderi
     model = tiny.build(lm(family), senses[1])
     model.processor.context = 10_000
     turns = [
-        {"role": role, "content": text, **({"weight": 0} if role == "assistant" and n % 7 == 3 else {})}
+        {"role": role, "content": text, **({"weight": 0} if role == "assistant" and n % 7 == 2 else {})}
         for n in range(60)
         for role, text in (("user", "<image> red" if n == 5 else "red"), ("assistant", "red" * (1 + n % 2)))
     ]
@@ -106,7 +106,7 @@ def test_a_long_conversation_is_labelled_as_a_short_one_is_from_far_less_renderi
         renderer, "apply", lambda turns, *a, real=renderer.apply: rendered.append(len(turns)) or real(turns, *a)
     )
     quick = tiny.prompt_of(model, row := {"messages": turns, "images": [tiny.png()]})
-    assert sum(rendered) < 10 * len(turns)
+    assert len(quick.answers) == 51 and sum(rendered) < 10 * len(turns)
     monkeypatch.setattr(template, "_MANY_ANSWERS", 1_000)
     exact = tiny.prompt_of(model, row)
     assert (quick.ids, quick.labels, quick.answers) == (exact.ids, exact.labels, exact.answers)
