@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+import transformers as tf
 from safetensors.torch import load_file
 from training_tools import count_steps, weights
 
@@ -79,12 +80,26 @@ def test_a_format_2_checkpoint_gives_its_recorded_logits(released):
     assert (len(logits), logits[-1].tolist()) == (expected["tokens"], pytest.approx(expected["last_logits"], abs=1e-3))
 
 
-def test_a_model_that_release_0_2_split_gives_its_recorded_logits(monkeypatch):
-    """It is an InternVL, whose processor also takes video."""
-    monkeypatch.chdir(tiny.ROOT / "tests/format_2/spliced")
+@pytest.mark.parametrize("folder", ["spliced", "llava"])
+def test_a_model_that_release_0_2_split_gives_its_recorded_logits(monkeypatch, folder):
+    """The first is an InternVL, whose processor also takes video."""
+    monkeypatch.chdir(tiny.ROOT / "tests/format_2" / folder)
     expected, model = json.loads(Path("expected.json").read_text()), multi_token.load("checkpoint")
     (logits,) = model(**model.prepare([expected["row"]])).logits
     assert (len(logits), logits[-1].tolist()) == (expected["tokens"], pytest.approx(expected["last_logits"], abs=1e-4))
+
+
+def test_a_llava_that_release_0_2_split_is_exported_as_a_llava_again(monkeypatch, tmp_path):
+    monkeypatch.chdir(tiny.ROOT / "tests/format_2/llava")
+    multi_token.export("checkpoint", tmp_path, format="transformers")
+    expected, processor = json.loads(Path("expected.json").read_text()), tf.AutoProcessor.from_pretrained(tmp_path)
+    content = [{"type": "image", "path": expected["row"]["images"][0]}, {"type": "text", "text": "What is this?"}]
+    options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    inputs = processor.apply_chat_template([{"role": "user", "content": content}], **options)
+    logits = tf.LlavaForConditionalGeneration.from_pretrained(tmp_path)(**inputs).logits[0, -1]
+    assert logits.tolist() == pytest.approx(expected["last_logits"], abs=1e-2)  # It resizes with torchvision.
+    with pytest.raises(multi_token.MultiTokenError, match="LLaVA's CLIP, whose class token llama.cpp misplaces"):
+        multi_token.export("checkpoint", tmp_path / "gguf", format="gguf")
 
 
 @pytest.mark.parametrize("run", ["default", "dpo", "distill", "augment", "plugin", "mute", "tiles"])

@@ -1,14 +1,18 @@
 import io
 import json
+import shlex
+import socket
 import subprocess
 import sys
 
 import pytest
 import tiny
 import yaml
+from serving_tools import post
 from tiny import train
 
 import multi_token
+from multi_token.cli import quickstart
 from multi_token.cli.main import COMMANDS, main
 from multi_token.settings.recipes import read_recipe, shipped
 
@@ -34,6 +38,12 @@ def test_help_does_not_import_torch(command):
         ("train --dataset_path x", "--output_dir"),
         ("train --dataset_path x --output_dir y --model_name_or_path ./nothing", "does not exist"),
         ("upload -r a/b -m .", "has no multi_token.json"),
+        ("upload -r a/b -m . --public --private", "not both"),
+        ("train stray", "stray follows no flag"),
+        ("train --rows x", "There is no flag --rows"),
+        ("train --modalities [", "not valid YAML or JSON"),
+        ("serve --model_lora_path x --api_key k --no_api_key", "Remove one"),
+        ("chat --model_lora_path . hi", "is not a checkpoint"),
     ],
 )
 def test_a_mistake_gives_one_line_and_a_failure(command, message, capsys):
@@ -130,3 +140,33 @@ def test_chat_answers_once_or_holds_a_conversation(trained, data, capsys, monkey
 def test_the_names_of_release_0_1_are_still_public():
     assert {"Modality", "MultiTokenError", "load", "register_modality"} <= set(multi_token.__all__)
     assert all(getattr(multi_token, name) for name in multi_token.__all__)
+
+
+def test_the_quickstart_trains_once_scores_and_prints_a_request_that_works(lm, encoder, tmp_path, monkeypatch, capsys):
+    (folder := tmp_path / "data").mkdir()
+    rows = []
+    for number in range(24):
+        name, pitch = [("low", 200), ("high", 2000)][number % 2]
+        (folder / f"{number}.wav").write_bytes(tiny.wav(pitch + number))
+        rows.append(tiny.row("<speech>", name, speech_audios=[f"{number}.wav"]))
+    for split in ("train", "test"):  # They stand in for the spoken digits, which are then not made.
+        tiny.write_jsonl(folder / f"{split}.jsonl", rows)
+    monkeypatch.setattr(quickstart, "_BASE", lm())
+    monkeypatch.setattr(quickstart, "_ENCODER", encoder("whisper"))
+    command = ["quickstart", "--output_dir", str(tmp_path)]
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert main([*command, "--port", str(taken.getsockname()[1])]) == 1
+    assert "Choose another --port" in capsys.readouterr().err
+    assert main([*command, "--no_serve"]) == 0
+    assert "Held-out accuracy: 100% of 24" in capsys.readouterr().out
+
+    def ask_and_stop(model, on_ready, serve=multi_token.serve, **flags):
+        with serve(model, block=False, **flags) as server:
+            on_ready(server)
+            request = shlex.split(capsys.readouterr().out.splitlines()[-1])[-1]
+            answers.append(post(server, "/generate", request.encode())[1]["output"])
+
+    answers = []
+    monkeypatch.setattr(multi_token, "train", None)
+    monkeypatch.setattr(multi_token, "serve", ask_and_stop)
+    assert (main([*command, "--port", "0"]), answers) == (0, ["high"])

@@ -237,3 +237,32 @@ def test_check_data_and_training_show_rows_and_overlap(trained, recipe, here, ca
     for output in (printed, caplog.text):
         assert "| [[red<|im_end|>]]" in output
         assert "1 also occur in the training rows, and 2 have media that do" in output
+
+
+def two_in_a_zip():
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        archive.writestr("a.jsonl", LINES)
+        archive.writestr("b.jsonl", LINES)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("given", "contents", "message"),
+    [
+        ("r.xlsx", {"r.xlsx": two_in_a_zip()}, "it is a workbook"),
+        ("r.zip", {"r.zip": two_in_a_zip()}, "an archive of 2 files"),
+        ("r.json", {"r.json": "7"}, "must hold a list of rows"),
+        ("r.json", {"r.json": json.dumps({**COCO, "annotations": [{"image_id": 1}]})}, "has no caption"),
+        ("r.json", {"r.json": json.dumps({**COCO, "images": [{"id": 2}]})}, "image_id 1, which is not among"),
+        ("none-*.jsonl", {}, "no file matches it"),
+        ("d", {"d/cats.jsonl": LINES, "d/dogs.jsonl": LINES}, "not shards of one dataset"),
+        ("*.jsonl", {"train.jsonl": LINES, "test.jsonl": LINES, "more.jsonl": LINES}, "more.jsonl names no split"),
+        ("d", {"d/only/a.png": PHOTO}, "It needs one folder for each answer"),
+        ("d", {"d/train/a.png": PHOTO, "d/test/a.png": PHOTO}, "its folders are splits, with no answers"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_is_no_dataset_is_refused_with_its_cause(seeing, here, given, contents, message):
+    put(contents)
+    with pytest.raises(MultiTokenError, match=message):
+        answers(seeing, given)

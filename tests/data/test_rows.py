@@ -198,3 +198,61 @@ def test_each_row_of_a_manifest_hears_its_own_stretch(omni, here):
 def test_other_datasets_names_for_a_role_are_read(role, names):
     turns = parse_conversation({"messages": [{"role": name, "content": "x"} for name in names.split()]}, {})
     assert {turn.role for turn in turns} == {role}
+
+
+def said(*messages, **more):
+    return {"messages": [{"role": "user", "content": "Q"}, *messages], **more}
+
+
+def answer(**more):
+    return {"role": "assistant", "content": "A", **more}
+
+
+def part(**fields):
+    return tiny.row([fields], "A")
+
+
+BAD_ROWS = {
+    "It has messages twice": {**said(answer()), "Messages": [answer()]},
+    "messages: it is not valid JSON": {"messages": "[{"},
+    "messages must be a list, not 7": {"messages": 7},
+    "list of [question, answer] pairs": {"history": [["H"]], "instruction": "Q", "output": "A"},
+    "must be a list of objects": {"messages": ["Q"]},
+    "has no role or from, only: speaker": {"messages": [{"speaker": "Q"}]},
+    "has value beside role or content": said(answer(value="B")),
+    "mask is not supported on a turn": said(answer(mask=True)),
+    "weight and train disagree": said(answer(weight=1, train=False)),
+    "role must be user, assistant, system or tool, not 'narrator'": said({"role": "narrator", "content": "N"}),
+    "reasoning must be a text": said(answer(reasoning_content=["T"])),
+    "each call needs a name": said(answer(tool_calls=[{"arguments": {}}])),
+    "must be a text or a list of parts": said(answer(content={"a": 1})),
+    "has no modality 'imag'. Did you mean image": part(type="media", modality="imag", item="a.png"),
+    "a lower detail is not supported": part(type="image_url", image_url={"url": "a.png", "detail": "low"}),
+    "the index of exactly one part": {**part(type="image", index=1), "images": ["a.png"]},
+    "starts with an answer": {"messages": [answer()]},
+    "both reasoning_content and a <think> block": said(answer(content="<think>T</think>A", reasoning_content="T")),
+    "one offset for 2 clips": {**tiny.row("<speech><speech>", "A", audios=["a.wav"] * 2), "offset": 0.1},
+    "it ends before it starts": {"audio": "talk.wav", "start": 2, "end": 1, "prompt": "Q", "answer": "A"},
+    "applies only to sound, video and signals": tiny.row("<image>", "A", images=[{"path": "a.png", "offset": 1}]),
+    "times apply only to a file": tiny.row("<speech>", "A", audios=[{"array": [0.1], "sampling_rate": 8000, "end": 1}]),
+    "has both rejected and rejected_response": {
+        "prompt": "Q",
+        "chosen": "A",
+        "rejected": "B",
+        "rejected_response": "C",
+    },
+    "though messages already ends in an answer": said(answer(), chosen="A", rejected="B"),
+    "so prompt must be a list of messages too": {"prompt": "Q", "chosen": [answer(weight=0)], "rejected": "B"},
+    "rejected must end in the assistant's answer": said(chosen="A", rejected=said()["messages"]),
+}
+
+
+@pytest.mark.parametrize("message", BAD_ROWS)
+def test_a_bad_row_is_named_with_its_cause(omni, here, message):
+    row = BAD_ROWS[message]
+    (problem,) = report_of(omni, [row], objective="dpo" if "rejected" in row else "sft").problems
+    assert problem.startswith("rows, row 1: ") and message in problem
+
+
+def test_a_prompt_and_a_completion_may_both_be_messages(omni):
+    assert read(omni, {"prompt": said()["messages"], "completion": [answer()]}) == "user|Q|assistant|[[A]]|"

@@ -16,6 +16,7 @@ from row_tools import damaged
 from multi_token.errors import InputError, TooLargeError
 from multi_token.media import limits, urls
 from multi_token.media.audio import decode_audio
+from multi_token.media.excerpt import Excerpt
 from multi_token.media.image import decode_image
 from multi_token.media.source import Access, content_hash
 from multi_token.media.video import decode_clip, decode_video
@@ -343,3 +344,53 @@ def test_a_clip_is_not_decoded_past_the_seconds_that_are_allowed():
     for format in ("WAV", "MP3"):
         with limits.audio_within(2), pytest.raises(TooLargeError, match="limit is 2"):
             decode_audio(tiny.wav(seconds=3, format=format), 16_000)
+
+
+RED_PIXELS = np.full((6, 8, 3), (255, 0, 0), np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("given", "colour"),
+    [
+        (RED_PIXELS.transpose(2, 0, 1), (255, 0, 0)),
+        (RED_PIXELS / 255, (255, 0, 0)),
+        (RED_PIXELS.tolist(), (255, 0, 0)),
+        (RED_PIXELS[..., :1], (255, 255, 255)),
+        (Image.new("F", (8, 6), 0.2), (51, 51, 51)),
+        (saved(Image.new("I;16", (8, 6), 0), transparency=0), (255, 255, 255)),
+        (saved(Image.new("CMYK", (8, 6), (0, 255, 255, 0)), "TIFF", icc_profile=b"broken"), (255, 0, 0)),
+    ],
+    ids=range(7),
+)
+def test_a_picture_is_the_same_in_any_form(given, colour):
+    assert decode_image(given).getcolors() == [(48, colour)]
+
+
+@pytest.mark.parametrize(
+    ("decode", "given", "message"),
+    [
+        (decode_image, np.zeros((5, 6, 7)), "not one picture"),
+        (decode_image, [["a"]], "must hold numbers"),
+        (decode_image, RED_PIXELS - 0.5, "before it is normalised"),
+        (lambda clip: decode_audio(clip, 8000), [0.1, 0.2], "audio must be a path"),
+        (lambda clip: decode_audio(clip, 8000), ([[0.1], [0.1, 0.2]], 8000), "rows of equal length"),
+        (lambda clip: decode_audio(clip, 8000), ([], 8000), "empty or has the wrong shape"),
+        (lambda clip: decode_audio(clip, 8000), ([0.1, np.nan], 8000), "not finite"),
+        (lambda clip: decode_video(clip, 2), [], "or a list of frames"),
+    ],
+    ids=range(8),
+)
+def test_an_array_that_is_no_media_is_refused_with_its_cause(decode, given, message):
+    with pytest.raises(InputError, match=message):
+        decode(given)
+
+
+def test_a_checkpoint_of_release_0_2_still_picks_frames_by_their_count():
+    """Frame n has the grey level 8 n. Past 250 frames, and in a stretch, the frames are sought."""
+
+    def picked(content):
+        return [round(frame.getpixel((40, 20))[0] / 8) for frame in decode_clip(content, 2, as_played=False).frames]
+
+    film = tiny.video(260)
+    assert picked(film) == [65 % 32, 195 % 32]
+    assert picked(Excerpt(film, 2, 2.8)) == [55 % 32, 65 % 32]

@@ -142,3 +142,32 @@ def test_a_damaged_file_gives_finite_numbers_or_a_message(sensor):
             assert np.isfinite(sensor.decode(content)).all()
         except MultiTokenError as error:
             assert str(error)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"1,2.5\n3,4\n", b"t;x\r\n1;2,5;\r\n\r\n3;4;\r\n", b"1  2.5\n3  4\n", "°C\tx\n1\t2.5\n3\t4".encode("cp1252")],
+)
+def test_a_checkpoint_of_release_0_2_still_reads_every_column_by_its_place(content):
+    sensor = tiny.modality(builder="signal", media_version=1)
+    assert sensor.decode(content).tolist() == [[1, 2.5], [3, 4]]
+
+
+@pytest.mark.parametrize(
+    ("settings", "content", "message"),
+    [
+        ({"media_version": 1}, b"1,2\n3\n", "line 2 has 1 number"),
+        ({"media_version": 1}, b"1,2\n3,x\n", "line 2 holds 'x'"),
+        ({}, b"x,y\n1,2\n" + b"3,4\n" * 300 + b"5,6,7\n", "has 3 cells, and the table has 2 columns"),
+        ({}, b"time,label\n0.1,a\n0.2,b\n", "none of its columns is a measurement"),
+        ({}, b"time,x\n1,5\n3,6\n2,7\n", "at line 4 the time under time is no number, or goes back"),
+        ({}, [["a"]], "a signal must be numbers"),
+        ({}, [[1.0], [np.inf]], "step 2 of channel 1 is NaN, infinite"),
+        ({"columns": ["x"]}, b"x,X\n1,2\n", "two columns called x"),
+        ({"columns": [3]}, b"1,2\n3,4\n", "no column 3"),
+    ],
+    ids=range(9),
+)
+def test_a_table_that_is_no_signal_is_refused_with_its_cause(settings, content, message):
+    with pytest.raises(MultiTokenError, match=message):
+        tiny.modality(builder="signal", **settings).decode(content)

@@ -17,6 +17,7 @@ from serving_tools import CHAT, RED, ask, client_of, data_uri, gate, mock_server
 
 import multi_token
 
+CLOCK = {"type": "function", "function": {"name": "clock"}}
 ENDLESS = {**tiny.row("red"), "max_tokens": 480, "logit_bias": {"2": -100, "4": -100, "100": 50}}
 
 
@@ -182,6 +183,21 @@ def test_a_json_schema_is_followed_with_chinese_and_emoji(server):
         ),
         (CHAT, tiny.row([{"type": "video_url", "video_url": {"url": "a"}}]), 400, "takes no video"),
         (CHAT, tiny.row("red", "blue"), 400, "must be the user's"),
+        (CHAT, {**RED, "top_logprobs": 2}, 400, "needs logprobs"),
+        (CHAT, {**RED, "tools": "clock"}, 400, "tools must be a list"),
+        (CHAT, {**RED, "tools": ["clock"]}, 400, "tools[0] must be an object"),
+        (CHAT, {**RED, "tools": [CLOCK] * 2}, 400, "the same name"),
+        (CHAT, {**RED, "tools": [CLOCK] * 3_000}, 413, "The tools have more than"),
+        (CHAT, {**RED, "tools": [CLOCK], "tool_choice": "any"}, 400, "tool_choice must be"),
+        (CHAT, {**RED, "tool_choice": {"allowed_tools": {"mode": "auto", "tools": [CLOCK]}}}, 400, "no tool clock"),
+        (CHAT, {**RED, "chat_template_kwargs": {"a": "b" * 10_000}}, 413, "chat_template_kwargs"),
+        (CHAT, {**RED, "stop": "x" * 300}, 400, "at most 256 characters"),
+        (CHAT, {**RED, "response_format": {"type": "json_schema"}}, 400, "it needs json_schema"),
+        (CHAT, {**RED, "cache_salt": 1}, 400, "cache_salt must be a text"),
+        (CHAT, {"messages": RED["messages"] * 1_001}, 413, "1001 messages"),
+        (CHAT, {"messages": [{"role": "user", "content": "a", "audio": {"id": "b"}}]}, 400, "'audio' is not supported"),
+        ("/generate", b'{"messages": [], "messages": []}', 400, "appears twice"),
+        ("/attachments", b"", 400, "it is empty"),
         ("/nothing", {}, 404, "not found"),
         ("/generate", None, 405, "not allowed"),
     ],
@@ -405,3 +421,12 @@ def test_vllm_gets_the_spliced_prompt_and_its_failures_are_gateway_errors(traine
         backend.shutdown()
         backend.server_close()
         assert post(server, CHAT, {**RED, "stream": True})[0] == 502
+
+
+def test_a_model_that_the_engine_cannot_run_still_streams(trained, monkeypatch, caplog):
+    monkeypatch.setattr("multi_token.inference.model_runner.why_unsupported", lambda _: "it is odd")
+    model = multi_token.load(trained)
+    assert (
+        "".join(model.stream("<image><speech>", images=[tiny.png()], speech_audios=[tiny.wav(200, 0.7)])) == "red low"
+    )
+    assert "it is odd. Falling back to generate" in caplog.text

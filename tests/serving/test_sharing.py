@@ -15,7 +15,7 @@ from tiny import train
 
 from multi_token.errors import MultiTokenError
 from multi_token.modalities import document
-from multi_token.serving import background, requests
+from multi_token.serving import background, large_json, requests
 from multi_token.serving.attachments import inspect_file
 
 
@@ -163,3 +163,13 @@ def test_the_engine_leaves_a_core_only_while_other_work_runs():
         may_end.set()
         work.result()
         assert threads_in_a_step() == 3
+
+
+def test_only_an_items_long_and_even_lists_become_arrays():
+    numbers = [0.5] * 10_000
+    part = {"type": "media", "item": {"array": numbers}}
+    body = {"signals": [numbers, [numbers, [1]], [1, 2]], "other": numbers, "messages": [{"content": [part]}]}
+    parsed = large_json._parse(json.dumps(body).encode(), ["signals"])
+    long, *others = parsed["signals"]
+    assert long.tolist() == parsed["messages"][0]["content"][0]["item"]["array"].tolist() == numbers
+    assert (others, parsed["other"]) == (body["signals"][1:], numbers)

@@ -369,3 +369,60 @@ def test_the_feature_cache_is_bounded_and_drops_older_runs_first(tmp_path):
     fill(cache := FeatureCache(tmp_path, 20_000), "new")
     assert cache.get("old0") is None
     assert [cache.get(f"new{index}")[0][0] for index in range(15)] == list(range(15))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"dataset_weights": [1, 2]}, "one number for each of the 1 datasets"),
+        ({"push_to_hub": True}, "Run `multi-token upload`"),
+        ({"streaming": True, "validation_fraction": 0.1}, "No rows can be cut from a stream"),
+        ({"streaming": True, "max_steps": None}, "--streaming needs --max_steps"),
+        ({"streaming": True, "dataloader_num_workers": 1}, "each worker would repeat the rows"),
+        ({"validation_group": "a", "eval_dataset_path": "b"}, "cuts the validation rows itself"),
+        ({"lr_scheduler_type": "wavy"}, "wavy"),
+        ({"fp16": True, "use_cpu": True}, "--fp16 needs an NVIDIA GPU"),
+        ({"fsdp": True}, "--fsdp needs several processes"),
+        ({"bits": 4, "lora_enable": False}, "need the base model frozen"),
+        ({"model_cls": "Other"}, "--model_cls Other is unknown"),
+        ({"encoding": "klingon"}, "the name of a text encoding"),
+        ({"objective": "align", "streaming": True}, "does not go with --streaming"),
+        ({"objective": "align", "lora_enable": False}, "leaves the language model as it is"),
+        ({"objective": "distill", "lora_enable": False}, "needs the base model frozen"),
+        ({"objective": "dpo", "augment": True}, "Remove --augment"),
+        ({"objective": "grpo", "reward_funcs": "cer", "reward_weights": [1, 2]}, "a number for each of the 1 rewards"),
+        ({"modalities": []}, "Give --encoder_name_or_path"),
+        ({"modalities": [{"size": 2}]}, "each modality needs a builder"),
+        ({"modalities": [{"builder": "vector", "factor": 2}]}, "factor applies only to"),
+        ({"modalities": [{"builder": "vector", "layer": -2}]}, "The vector modality has no encoder"),
+        ({"modalities": [{"builder": "signal", "layer": -2}]}, "has an encoder of its own"),
+        ({"modalities": ["vector"], "max_tiles": 4}, "Remove --max_tiles"),
+        ({"model_name_or_path": None}, "Give --model_name_or_path"),
+        ({"model_lora_path": "a", "pretrained_projectors_path": "b"}, "not both"),
+        ({"chat_template": "missing.jinja"}, "neither a Jinja template nor a file"),
+        ({"chat_template": "{{ 'always the same' }}"}, "drops the assistant's text"),
+        ({"enable_thinking": True}, "has no such switch"),
+        ({"encoder_name_or_path": "a,b,c"}, "MODALITY=ENCODER"),
+        ({"plugin": "missing.py"}, "The plugin missing.py cannot be imported"),
+        ({"resume_from_checkpoint": "."}, "is not a mid-run checkpoint"),
+    ],
+    ids=lambda value: "" if isinstance(value, dict) else value,
+)
+def test_flags_that_cannot_work_are_refused_and_nothing_is_written(run, tmp_path, flags, message):
+    with pytest.raises(MultiTokenError, match=message):
+        run(**flags)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_stream_skips_the_bad_rows_that_it_may_and_stops_at_one_more(run, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("multi_token.training.data.SAMPLE_ROWS", 4)
+    rows = [tiny.row("<vector>", "red", vectors=[[0, 1]])] * 4 + [tiny.row("<vector>", "red", vectors=[[0]])] * 2
+    flags = {
+        "modalities": ["vector"],
+        "dataset_path": tiny.write_jsonl(tmp_path / "rows.jsonl", rows),
+        "streaming": True,
+    }
+    assert (run(**flags, max_bad_rows=2) / "multi_token.json").exists()
+    assert "Skipping bad row 2 of" in caplog.text
+    with pytest.raises(MultiTokenError, match="2 of . rows were bad, which is past --max_bad_rows.*line [56]"):
+        run("strict", **flags, max_bad_rows=1)
