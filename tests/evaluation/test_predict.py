@@ -14,6 +14,7 @@ from multi_token.cli.main import main
 from multi_token.errors import MultiTokenError
 from multi_token.evaluation.predictions import Predictor
 from multi_token.inference.model_runner import ModelRunner
+from multi_token.modalities.image import Picture
 
 
 @pytest.fixture(scope="module")
@@ -155,3 +156,21 @@ def test_the_probabilities_of_choices_are_those_of_whole_answers(lm, senses, fam
 def test_mistakes_are_refused_before_the_model_is_opened(folder, flags, message):
     with pytest.raises(MultiTokenError, match=message):
         multi_token.predict("no such model", folder, **{"output_path": folder / "out.csv", **flags})
+
+
+def test_a_row_that_fails_in_its_encoder_or_is_too_long_fails_alone(trained, tmp_path, monkeypatch):
+    def encode(self, items, real=Picture.encode):
+        if any(item[1].mean() > item[0].mean() + 1 for item in items):
+            raise ValueError("it is green")
+        return real(self, items)
+
+    model = multi_token.load(trained)
+    monkeypatch.setattr(Picture, "encode", encode)
+    rows = [{"image": tiny.png(colour), "prompt": "What is this?"} for colour in ("red", "lime", "blue", "red")]
+    rows[3]["prompt"] = "x" * 600
+    written = multi_token.predict(model, rows, output_path=tmp_path / "out.csv")
+    red, green, blue, long = table(written.path)
+    assert (red["prediction"], blue["prediction"], written.errors) == ("red", "blue", 2)
+    assert "it is green" in green["error"] and "the context holds 512" in long["error"]
+    with pytest.raises(MultiTokenError, match="row 2: .*it is green"):
+        model.predict(rows)

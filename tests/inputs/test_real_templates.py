@@ -2,8 +2,10 @@
 
 import json
 import re
+import typing
 from pathlib import Path
 
+import pydantic
 import pytest
 import tiny
 import transformers as tf
@@ -156,6 +158,36 @@ def test_answers_reasoning_and_calls_come_back_as_they_were_learned(name, tmp_pa
         assert thinking.predict([{"messages": [QUESTION]}])[0].text.endswith("red")
         if renderer.reasoning.is_own:
             check(thinking, server, [QUESTION], thought="I must ask.", calls=[plan], tools=FUNCTIONS)
+
+
+class Stop(pydantic.BaseModel):
+    name: str
+    nights: int
+
+
+class Trip(pydantic.BaseModel):
+    """Its schema has $ref, anyOf and enum, as those of real tools do."""
+
+    budget: int | None
+    by: typing.Literal["rail", "road"]
+    first: Stop
+    note: str | None
+    rest: list[Stop]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*MADE_UP, *REAL])
+def test_a_call_with_a_schema_from_pydantic_comes_back_as_it_was_learned(name, tmp_path, taught):
+    model = multi_token.create(base_for(tmp_path, MADE_UP.get(name) or Path(REAL[name]).read_text()), [VECTOR])
+    trip = {"budget": 7, "by": "rail", "first": {"name": "A", "nights": 1}, "note": "n"}
+    trip["rest"] = [{"name": "B", "nights": 2}]
+    tools = [
+        {"type": "function", "function": {"name": "go", "description": "Go.", "parameters": Trip.model_json_schema()}}
+    ]
+    call = {"role": "assistant", "content": "", "tool_calls": [{"name": "go", "arguments": trip}]}
+    taught[:] = labels_of(model, [QUESTION, call], tools=tools)
+    with multi_token.serve(model, block=False, port=0) as server:
+        assert parts_of(next(replies(server, [QUESTION], tools=tools))) == ("", "", [("go", trip)])
 
 
 @each_template

@@ -357,3 +357,8 @@ def test_a_signal_is_perturbed_only_while_its_encoder_learns(align):
     default = align(rows, modalities=["signal"], max_steps=2, logging_steps=1).output_dir
     assert history(default, "loss") != history(plain, "loss")
     assert len({multi_token.load(default).predict(rows[:1])[0].confidence for _ in range(3)}) == 1
+
+
+def test_rows_with_no_answer_are_answered_with_their_description(align):
+    model = align(table(answer=None), describe="{colour} {kind}").model
+    assert model.chat("Which? <vector>", vectors=[vector("blue", "low")]) == "blue low"

@@ -127,3 +127,9 @@ def test_a_late_stretch_of_a_file_with_no_index_is_the_one_that_ffmpeg_finds(tmp
     np.testing.assert_allclose(
         quick, decode_audio(Excerpt(file.read_bytes(), 70.3, 72), 8_000), atol=1e-2 if codec == "aac" else 1e-6
     )
+
+
+def test_augmented_rows_that_are_checked_late_are_drawn_again_alike(train):
+    plain, changed, again = (train(name, augment=name != "plain") for name in ("plain", "changed", "again"))
+    torch.testing.assert_close(weights(changed), weights(again), atol=0, rtol=0)
+    assert any(not torch.equal(weight, weights(plain)[key]) for key, weight in weights(changed).items())
