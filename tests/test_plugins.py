@@ -147,3 +147,11 @@ def test_a_finished_run_is_given_more_steps(train, short, long):
     longer = train(**flags, **long, resume_from_checkpoint=True)
     assert json.loads((longer / "trainer_state.json").read_text())["global_step"] == 5
     torch.testing.assert_close(weights(longer), weights(train("straight", **flags, **long)), atol=0, rtol=0)
+
+
+def test_the_modules_that_the_manual_names_keep_their_places():
+    """Plugins import from them, and the owner of an unfinished run cannot edit its plugin."""
+    from multi_token.modalities.image import Picture
+    from multi_token.modalities.segments import FeatureRows
+
+    assert issubclass(Picture, multi_token.Modality) and FeatureRows(0, 2).stop == 2

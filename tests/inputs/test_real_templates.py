@@ -56,6 +56,31 @@ ARGUMENTS = {"city": 'São "P",\nBR', "days": 12, "dry": True, "stops": ["a, b",
 QUESTION = {"role": "user", "content": "Colour?"}
 ONE_CALL_ONLY = ("gpt-oss", "llama-3.1", "llama-3.2")
 
+
+class Stop(pydantic.BaseModel):
+    name: str
+    nights: int
+
+
+class Trip(pydantic.BaseModel):
+    """Its schema has $ref, anyOf and enum, as those of real tools do."""
+
+    budget: int | None
+    by: typing.Literal["rail", "road"]
+    first: Stop
+    note: str | None
+    rest: list[Stop]
+
+
+GO = {"type": "function", "function": {"name": "go", "description": "Goes.", "parameters": Trip.model_json_schema()}}
+TRIP = {
+    "budget": 7,
+    "by": "rail",
+    "first": {"name": "A", "nights": 1},
+    "note": "n",
+    "rest": [{"name": "B", "nights": 2}],
+}
+
 each_template = pytest.mark.parametrize(
     "name", [*MADE_UP, *(pytest.param(name, marks=pytest.mark.slow) for name in REAL)]
 )
@@ -148,6 +173,7 @@ def test_answers_reasoning_and_calls_come_back_as_they_were_learned(name, tmp_pa
         check(plain, server, [QUESTION], calls=[plan], tools=FUNCTIONS)
         several = [clock] if name in ONE_CALL_ONLY else [clock, plan, clock]
         check(plain, server, [QUESTION], calls=several, tools=FUNCTIONS, tool_choice="required")
+        check(plain, server, [QUESTION], calls=[("go", TRIP)], tools=[GO])
         check(plain, server, used, content="wet", tools=FUNCTIONS)
         seen = plain.tokenizer.decode(tiny.prompt_of(plain, {"messages": used, "tools": FUNCTIONS}).ids)
         assert "Oslo" in seen and "rain" in seen
@@ -158,36 +184,6 @@ def test_answers_reasoning_and_calls_come_back_as_they_were_learned(name, tmp_pa
         assert thinking.predict([{"messages": [QUESTION]}])[0].text.endswith("red")
         if renderer.reasoning.is_own:
             check(thinking, server, [QUESTION], thought="I must ask.", calls=[plan], tools=FUNCTIONS)
-
-
-class Stop(pydantic.BaseModel):
-    name: str
-    nights: int
-
-
-class Trip(pydantic.BaseModel):
-    """Its schema has $ref, anyOf and enum, as those of real tools do."""
-
-    budget: int | None
-    by: typing.Literal["rail", "road"]
-    first: Stop
-    note: str | None
-    rest: list[Stop]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", [*MADE_UP, *REAL])
-def test_a_call_with_a_schema_from_pydantic_comes_back_as_it_was_learned(name, tmp_path, taught):
-    model = multi_token.create(base_for(tmp_path, MADE_UP.get(name) or Path(REAL[name]).read_text()), [VECTOR])
-    trip = {"budget": 7, "by": "rail", "first": {"name": "A", "nights": 1}, "note": "n"}
-    trip["rest"] = [{"name": "B", "nights": 2}]
-    tools = [
-        {"type": "function", "function": {"name": "go", "description": "Go.", "parameters": Trip.model_json_schema()}}
-    ]
-    call = {"role": "assistant", "content": "", "tool_calls": [{"name": "go", "arguments": trip}]}
-    taught[:] = labels_of(model, [QUESTION, call], tools=tools)
-    with multi_token.serve(model, block=False, port=0) as server:
-        assert parts_of(next(replies(server, [QUESTION], tools=tools))) == ("", "", [("go", trip)])
 
 
 @each_template
