@@ -246,7 +246,7 @@ def _as_moss(
 
 
 def write_adapter(model: DescribedModel, folder: Path) -> bool:
-    """Writes one only if it holds all that was learned."""
+    """A peft adapter for a native model's own class. It is written only if it holds all that was learned."""
     towers_learned = any(encoder.tuning for encoder in model.processor.encoders.values())
     if not model.has_adapter or towers_learned or model.origin.weights_folder:
         return False
@@ -256,7 +256,7 @@ def write_adapter(model: DescribedModel, folder: Path) -> bool:
 
 
 def write_native_model(model: DescribedModel, folder: Path, dtype: torch.dtype) -> None:
-    """For a model whose adapters are merged. It is used up."""
+    """A native model, with its adapters merged, as the class that it came in. It is used up."""
     native_modalities = [modality for modality in model.processor.modalities.values() if isinstance(modality, Native)]
     stock, settings = model.lm, native_modalities[0].settings
     parent, _, text_model = language_model_path(stock).rpartition(".")
