@@ -8,6 +8,7 @@ import logging
 import pickle
 import re
 import runpy
+import shutil
 import signal
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -228,7 +229,8 @@ def test_a_save_is_whole_or_raises(trained, lm, tmp_path):
     with pytest.raises(MultiTokenError, match="packed for speed"):
         model.lm.save_pretrained(tmp_path / "lm")
     (tmp_path / "README.md").write_text("mine")
-    for folder, message in ((tmp_path, "README.md, which would be replaced"), (lm(), "config.json, which would be")):
+    base = shutil.copytree(lm(), tmp_path / "base")
+    for folder, message in ((tmp_path, "README.md, which would be replaced"), (base, "config.json, which would be")):
         with pytest.raises(MultiTokenError, match=message):
             model.save_pretrained(folder)
     model.get_input_embeddings().weight.data += 1

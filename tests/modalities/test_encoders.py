@@ -1,7 +1,8 @@
 """Any encoder, by its name alone."""
 
-import importlib.util
 import re
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from serving_tools import data_uri, post, running
 import multi_token
 from multi_token.errors import MultiTokenError
 from multi_token.media.video import decode_video
+from multi_token.modalities.pretrained import load_part
 
 ITEMS = {
     "image": lambda: [data_uri(tiny.png("red")), data_uri(tiny.png("blue", (20, 50)))],
@@ -102,20 +104,17 @@ def test_an_encoder_that_draws_at_random_is_refused(encoder, monkeypatch):
         tiny.modality(builder="image", encoder=encoder("dinov2"))
 
 
-@pytest.mark.skipif(bool(importlib.util.find_spec("torchvision")), reason="torchvision is installed")
-def test_an_encoder_that_needs_torchvision_says_so(tmp_path):
-    tf.DINOv3ViTModel(tf.DINOv3ViTConfig(**VISION)).save_pretrained(tmp_path)
-    tiny.write_preprocessor(tmp_path, image_processor_type="DINOv3ViTImageProcessor")
-    with pytest.raises(MultiTokenError, match=r"^[^\n]*needs torchvision.*pip install torchvision$"):
-        tiny.modality(builder="image", encoder=tmp_path)
+def test_an_encoder_that_needs_a_missing_package_says_so(monkeypatch):
+    def from_pretrained(*_, **__):
+        raise ImportError("TimmWrapperModel requires the timm library")
+
+    monkeypatch.setitem(sys.modules, "timm", None)
+    with pytest.raises(MultiTokenError, match=r"^resnet needs timm, for an encoder.*pip install timm$"):
+        load_part(SimpleNamespace(from_pretrained=from_pretrained), "resnet", None, what="an encoder")
 
 
-def test_a_timm_model_works_where_timm_is_installed(lm):
+def test_a_timm_model_works(lm):
     spec = {"builder": "image", "encoder": "timm/resnet18.a1_in1k", "tokens": 4}
-    if not importlib.util.find_spec("timm"):
-        with pytest.raises(MultiTokenError, match="pip install timm"):
-            tiny.modality(**spec)
-        return
     model = tiny.build(lm(), spec)
     red, blue = (tiny.logits_of(model, tiny.row("<image>", images=[tiny.png(name)])) for name in ("red", "blue"))
     assert not torch.allclose(red, blue)
