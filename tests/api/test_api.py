@@ -224,12 +224,12 @@ def test_a_change_by_hand_reaches_chat_and_the_save(model, tmp_path, part):
     assert_reloads(model, tmp_path)
 
 
-def test_a_save_is_whole_or_raises(trained, lm, tmp_path):
+def test_a_save_is_whole_or_raises(trained, lm, tmp_path, tmp_path_factory):
     model = multi_token.load(trained, load_bits=8)
     with pytest.raises(MultiTokenError, match="packed for speed"):
         model.lm.save_pretrained(tmp_path / "lm")
     (tmp_path / "README.md").write_text("mine")
-    base = shutil.copytree(lm(), tmp_path / "base")
+    base = shutil.copytree(lm(), tmp_path_factory.mktemp("copy") / "base")
     for folder, message in ((tmp_path, "README.md, which would be replaced"), (base, "config.json, which would be")):
         with pytest.raises(MultiTokenError, match=message):
             model.save_pretrained(folder)
